@@ -1,0 +1,1 @@
+"""Self-sizing models that answer P, not-P or undecided."""

@@ -1,0 +1,1 @@
+"""The typed schema behind `configs/`, and the command line that fills it."""

@@ -1,0 +1,118 @@
+"""`key=value` arguments to a checked config, and mistakes to short messages."""
+
+import dataclasses
+import difflib
+import re
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pnpscale.config.schema import REQUIRED, check_values, settings
+from pnpscale.errors import UserError
+
+Config = TypeVar("Config")
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the folder inside the package; a checkout has it beside the package.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def run_command(name: str, schema: type[Config], action: Callable[[Config], object]) -> None:
+    arguments = sys.argv[1:]
+    if {"-h", "--help"} & set(arguments):
+        print(help_text(name, schema))
+        return
+    try:
+        action(parse(name, schema, arguments))
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(130)
+
+
+def parse(name: str, schema: type[Config], arguments: Sequence[str]) -> Config:
+    fields = {key: field for key, field, _ in settings(schema())}
+    overrides, literals = [], {}
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if not equals:
+            raise UserError(f"'{argument}' is not of the form key=value. See --help.")
+        _check_key(key, value, fields)
+        # Hydra's grammar rejects or rewrites ordinary paths, class names and regular expressions.
+        if key in fields and fields[key].type in (str, str | None):
+            literals[key] = _literal(value)
+        elif key in fields and fields[key].type == list[str]:
+            items = value[1:-1].split(",") if re.fullmatch(r"\[.*\]", value) else [value]
+            literals[key] = [_literal(item.strip()) for item in items if item.strip()]
+        else:
+            # `++` lets a mapping take a new entry; the key itself was checked above.
+            overrides.append(argument if key in fields or key in _groups() else f"++{argument}")
+    ConfigStore.instance().store(f"{name}_schema", schema)
+    try:
+        with initialize_config_dir(str(CONFIGS), version_base="1.3"):
+            composed = compose(name, overrides)
+        for key, literal in literals.items():
+            OmegaConf.update(composed, key, literal, merge=False)
+        if missing := sorted(OmegaConf.missing_keys(composed)):
+            raise UserError(
+                "\n".join(f"{key}= is required: {fields[key].metadata['help']}" for key in missing)
+            )
+        config = cast(Config, OmegaConf.to_object(composed))
+    except (HydraException, OmegaConfBaseException) as error:
+        lines = (str(cause).splitlines()[0] for cause in (error, error.__cause__) if cause and str(cause))
+        raise UserError(": ".join(lines)) from None
+    check_values(config)
+    return config
+
+
+def help_text(name: str, schema: type) -> str:
+    lines = [f"usage: python -m pnpscale.{name} key=value ...", "", textwrap.dedent(f"    {schema.__doc__}")]
+    defaults = schema()
+    for group, options in _groups().items():
+        if hasattr(defaults, group):
+            lines += [f"  {group}={'|'.join(options)}", f"      A preset for the {group}.* keys."]
+    for key, field, value in settings(defaults):
+        shown = " (required)" if value == REQUIRED else "" if value is None else str(value)
+        choices = ", ".join(map(str, field.metadata["choices"]))
+        text = field.metadata["help"] + (f" Choices: {choices}." if choices else "")
+        lines += [
+            f"  {key}={shown}",
+            *textwrap.wrap(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6),
+        ]
+    return "\n".join(lines)
+
+
+def _groups() -> dict[str, list[str]]:
+    folders = (folder for folder in CONFIGS.iterdir() if folder.is_dir())
+    return {folder.name: sorted(file.stem for file in folder.glob("*.yaml")) for folder in folders}
+
+
+def _check_key(key: str, value: str, fields: dict[str, dataclasses.Field[Any]]) -> None:
+    if key in _groups() and any(known.startswith(f"{key}.") for known in fields):
+        if value not in _groups()[key]:
+            raise UserError(f"{key}={value} is not allowed: it must be one of {', '.join(_groups()[key])}.")
+        return
+    parent = fields.get(key.rpartition(".")[0])
+    if key in fields or (parent and parent.type == dict[str, int]):
+        return
+    same_ending = [known for known in fields if known.endswith(f".{key.rpartition('.')[2]}")]
+    close = difflib.get_close_matches(key.lower(), fields, n=1, cutoff=0.8) or same_ending
+    close = close or difflib.get_close_matches(key.lower(), fields, n=1, cutoff=0.5)
+    hint = f"Did you mean {' or '.join(close)}?" if close else "See --help for the keys."
+    raise UserError(f"Unknown key '{key}'. {hint}")
+
+
+def _literal(text: str) -> str:
+    """Without the quotes that Hydra users add, and with `${` kept from OmegaConf's interpolation."""
+    if len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"":
+        text = text[1:-1]
+    return text.replace("${", "\\${")

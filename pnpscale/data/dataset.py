@@ -1,0 +1,86 @@
+"""The packed format: what `dataset.json` and the index files hold."""
+
+import dataclasses
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from upath import UPath
+
+from pnpscale.storage import Location, locate, read_manifest, write_json
+
+FORMAT = 1
+SPLITS = ("train", "val", "calibration", "test")
+
+
+class Label(IntEnum):
+    """The value of a sample's label, and of a mask's pixel."""
+
+    NOT_P = 0
+    P = 1
+    AMBIGUOUS = 2
+    IGNORE = 3  # an unlabelled image, or a pixel that does not count
+
+
+# Where a member's content lies in its tar. An absent member has size 0.
+MEMBER = np.dtype([("offset", "<u8"), ("size", "<u4"), ("crc32", "<u4")])
+# One row per sample of a split, in shard order. Samples with the same `group` are not independent.
+INDEX = np.dtype([("shard", "<u4"), ("image", MEMBER), ("mask", MEMBER), ("label", "u1"), ("group", "<u4")])
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Split:
+    shards: list[Shard]
+    labels: list[int]  # how many samples have each `Label`
+
+    @property
+    def samples(self) -> int:
+        return sum(self.labels)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """All that is needed to turn a file into the model's input."""
+
+    size: int
+    channels: int
+    mean: list[float]  # per channel, on the 0-1 scale, over the training split
+    std: list[float]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    root: UPath
+    task: str
+    has_masks: bool
+    positive: list[str]
+    preprocessing: Preprocessing
+    splits: dict[str, Split]  # every name in SPLITS; a split may be empty
+    fingerprint: str  # changes whenever a sample, a label or a split does
+
+    @classmethod
+    def open(cls, location: Location) -> "Dataset":
+        root = locate(location)
+        manifest = read_manifest(root / "dataset.json", "a data set written by pnpscale.pack", FORMAT)
+        manifest["preprocessing"] = Preprocessing(**manifest["preprocessing"])
+        manifest["splits"] = {
+            name: Split([Shard(**shard) for shard in split["shards"]], split["labels"])
+            for name, split in manifest["splits"].items()
+        }
+        return cls(root, **manifest)
+
+    def commit(self) -> None:
+        """Write `dataset.json`, which marks the folder as complete."""
+        manifest = dataclasses.asdict(dataclasses.replace(self, root=None))  # type: ignore[arg-type]
+        del manifest["root"]
+        write_json(self.root / "dataset.json", {"format": FORMAT, **manifest})
+
+    def index(self, split: str) -> np.ndarray:
+        with (self.root / f"{split}.index.npy").open("rb") as file:
+            return np.load(file, allow_pickle=False)
