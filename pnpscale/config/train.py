@@ -1,0 +1,142 @@
+"""The keys of `train`."""
+
+from dataclasses import dataclass
+
+from pnpscale.config.schema import section, setting
+from pnpscale.model.architecture import KINDS
+
+
+@dataclass
+class DataConfig:
+    path: str | None = setting(None, "A folder written by pack. Without it, train on generated phantoms.")
+    crop: int | None = setting(
+        None, "Train on random crops of this side, and predict in tiles of it.", least=8
+    )
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = setting(
+        None, "Where results go; running again resumes. Default: a new folder in runs/."
+    )
+
+
+@dataclass
+class ZeroConfig:
+    stage: int = setting(
+        1, "ZeRO splits optimizer state (1), also gradients (2), also weights (3).", choices=(1, 2, 3)
+    )
+
+
+@dataclass
+class OptimizationConfig:
+    steps: int | None = setting(
+        None, "Optimizer steps. Default: from the size of the training split.", least=1
+    )
+    batch_size: int | None = setting(
+        None, "Samples per step over all workers. Default: 64, or 16 to segment.", least=1
+    )
+    accumulation: int = setting(
+        1, "Parts in which each worker takes its share of a batch, to save memory.", least=1
+    )
+    learning_rate: float = setting(2e-3, "AdamW's peak learning rate.", between=(0, 1))
+    weight_decay: float = setting(0.05, "AdamW's weight decay.", least=0)
+    warmup: float = setting(0.03, "Share of the steps over which the learning rate rises.", least=0, most=1)
+    decay: float = setting(
+        0.35, "Share of the steps over which it falls to 0. SEN rests then.", least=0, most=1
+    )
+    log_every: int = setting(10, "Steps between lines of metrics.jsonl.", least=1)
+
+
+@dataclass
+class AugmentConfig:
+    rotation: float = setting(15.0, "Largest rotation, in degrees.", least=0, most=180)
+    zoom: float = setting(0.3, "Largest change of scale.", least=0)
+    shift: float = setting(0.1, "Largest shift, as a share of the side.", least=0, most=0.5)
+    intensity: float = setting(0.4, "Largest change of gamma and contrast; brightness follows.", least=0)
+    flip: bool = setting(False, "Mirror half of the images. Wrong where left and right matter to the label.")
+
+
+@dataclass
+class ModelConfig:
+    stem_width: int = setting(
+        16, "Width after the first tokenizer stage. Each later stage doubles it.", least=2
+    )
+    token_width: int = setting(128, "Width of a token, and the limit of that doubling.", least=4)
+    depth: int = setting(2, "The most GMLP-attention blocks, K, that the model may grow.", least=1)
+
+
+@dataclass
+class SenConfig:
+    utility: str = setting("semantic", "What ranks groups for pruning.", choices=("semantic", "gradient"))
+    rule: str = setting(
+        "payoff", "When and where to edit.", choices=("payoff", "post", "steps", "random", "none")
+    )
+    k_start: int = setting(2, "Groups per layer at the start.", least=1)
+    k_max: int = setting(8, "The most groups that a layer may have.", least=1)
+    k_max_by_kind: dict[str, int] = setting(
+        {}, "Limits that replace k_max, as in sen.k_max_by_kind.gmlp=16.", least=0
+    )
+    kinds: list[str] = setting(
+        list(KINDS), "Kinds of layer that evolve. The others stay at k_max.", choices=KINDS
+    )
+    max_parameters: int | None = setting(None, "Do not grow past this many parameters.", least=1)
+    max_flops: int | None = setting(
+        None, "Do not grow past this many FLOPs per forward pass of a sample.", least=1
+    )
+    interval: int | None = setting(
+        None, "Steps between validations, each of which may edit. Default: 1/30 of the run.", least=1
+    )
+    patience: int = setting(2, "Validations without improvement that make a plateau.", least=1)
+    min_gain: float = setting(
+        0.02, "The relative fall in validation loss that counts as improvement.", least=0, most=1
+    )
+    cooldown: int = setting(
+        2, "Validations for which an edited layer is not pruned, nor a pruned one grown.", least=0
+    )
+    growth: float = setting(0.5, "How much one growth adds, as a share of the model's FLOPs.", least=0)
+    growth_groups: int = setting(
+        1, "Groups that the post, steps and random rules add to a layer at once.", least=1
+    )
+    prune_below: float = setting(
+        0.1, "Prune groups whose utility is below this; a layer's mean magnitude is 1."
+    )
+    prune_tolerance: float = setting(
+        0.005, "Refuse a prune that raises validation loss by more than this share."
+    )
+    lambda_bg: float = setting(0.5, "Weight of the background in semantic utility.", least=0)
+    utility_samples: int = setting(256, "Validation samples over which utilities are pooled.", least=1)
+
+
+@dataclass
+class BandConfig:
+    epsilon: float = setting(
+        0.05, "The most negatives called P, and positives called not-P.", between=(0, 0.5)
+    )
+    delta: float = setting(0.1, "The chance allowed that the band exceeds epsilon.", between=(0, 1))
+
+
+@dataclass
+class TrainConfig:
+    """Train a P¬P model, certify its undecided band, and save it in run.dir/model.
+
+    With no arguments, trains on generated phantom images.
+    """
+
+    data: DataConfig = section(DataConfig)
+    run: RunConfig = section(RunConfig)
+    task: str | None = setting(
+        None, "Default: what the data was packed for.", choices=("classify", "segment")
+    )
+    workers: int = setting(1, "Training processes. Each takes one GPU, or a share of the cores.", least=1)
+    device: str = setting("auto", "auto takes GPUs where there are any.", choices=("auto", "cpu", "cuda"))
+    precision: str = setting(
+        "auto", "auto takes bf16 where the hardware has it.", choices=("auto", "fp32", "bf16")
+    )
+    seed: int = setting(0, "Decides starting weights, sample order and augmentation.", least=0)
+    zero: ZeroConfig = section(ZeroConfig)
+    train: OptimizationConfig = section(OptimizationConfig)
+    augment: AugmentConfig = section(AugmentConfig)
+    model: ModelConfig = section(ModelConfig)
+    sen: SenConfig = section(SenConfig)
+    band: BandConfig = section(BandConfig)

@@ -1,0 +1,1 @@
+"""Gated units, the P¬P operator, and the saved bundle."""

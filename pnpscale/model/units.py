@@ -1,0 +1,95 @@
+"""The gated unit: expand, gate, contract. Features are always on the last axis."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pnpscale.model.architecture import Layer
+
+# Sees a unit's features before normalisation and after activation, and returns the latter or a stand-in.
+Probe = Callable[[Tensor, Tensor], Tensor]
+
+
+class GatedUnit(nn.Module):
+    """An MLP applied to each position. Other units replace `expand` and `activate`."""
+
+    # The axis of each tensor along which groups lie side by side. This is all that an edit needs to know.
+    group_axes: ClassVar[dict[str, int]] = {"weight": 0, "bias": 0, "gate": 0, "output": 1}
+
+    def __init__(self, layer: Layer, groups: int) -> None:
+        super().__init__()
+        self.layer, self.groups = layer, groups
+        self.probe: Probe | None = None
+        hidden = groups * layer.group_size
+        self.weight = nn.Parameter(torch.empty(self.weight_shape(hidden)))
+        self.bias = nn.Parameter(torch.empty(hidden))
+        self.gate = nn.Parameter(torch.empty(groups))
+        self.output = nn.Parameter(torch.empty(layer.outputs, hidden))
+
+    def weight_shape(self, hidden: int) -> tuple[int, ...]:
+        return hidden, self.layer.inputs
+
+    def expand(self, x: Tensor) -> Tensor:
+        return functional.linear(functional.layer_norm(x, x.shape[-1:]), self.weight, self.bias)
+
+    def activate(self, expanded: Tensor) -> Tensor:
+        return functional.silu(expanded)
+
+    def forward(self, x: Tensor) -> Tensor:
+        expanded = self.expand(x)
+        hidden = self.activate(expanded)
+        if self.probe:
+            hidden = self.probe(expanded, hidden)
+        # Gating the weights gives the same result as gating the features, and they are far fewer.
+        gated = (self.output.unflatten(1, (self.groups, -1)) * self.gate[:, None]).flatten(1)
+        contracted = functional.linear(hidden, gated)
+        return x + contracted if self.layer.residual else contracted
+
+
+class ConvolutionUnit(GatedUnit):
+    group_axes: ClassVar[dict[str, int]] = GatedUnit.group_axes | {"scale": 0}
+
+    def __init__(self, layer: Layer, groups: int) -> None:
+        super().__init__(layer, groups)
+        self.scale = nn.Parameter(torch.empty(groups * layer.group_size))
+
+    def weight_shape(self, hidden: int) -> tuple[int, ...]:
+        return hidden, self.layer.kernel, self.layer.kernel, self.layer.inputs
+
+    def expand(self, x: Tensor) -> Tensor:
+        image, kernel = x.permute(0, 3, 1, 2), self.weight.permute(0, 3, 1, 2)
+        return functional.conv2d(image, kernel, None, self.layer.stride, self.layer.kernel // 2).permute(
+            0, 2, 3, 1
+        )
+
+    def activate(self, expanded: Tensor) -> Tensor:
+        # Within one group of one sample, so neither an edit nor the number of workers changes the result.
+        normalised = functional.group_norm(expanded.permute(0, 3, 1, 2), self.groups, self.scale, self.bias)
+        return functional.silu(normalised).permute(0, 2, 3, 1)
+
+
+class AttentionUnit(GatedUnit):
+    """A group is a head. `weight` holds each head's query, key and value rows together."""
+
+    def weight_shape(self, hidden: int) -> tuple[int, ...]:
+        return 3 * hidden, self.layer.inputs
+
+    def expand(self, x: Tensor) -> Tensor:
+        projected = functional.linear(functional.layer_norm(x, x.shape[-1:]), self.weight)
+        query, key, value = projected.unflatten(-1, (self.groups, 3, -1)).permute(3, 0, 2, 1, 4)
+        query = query + self.bias.view(self.groups, 1, -1)
+        if x.is_cuda:
+            mixed = functional.scaled_dot_product_attention(query, key, value)
+        else:  # the fused CPU kernel has a slow backward pass in bf16, and FlopCounterMode does not count it
+            mixed = (query @ key.mT * self.layer.group_size**-0.5).softmax(-1) @ value
+        return mixed.transpose(1, 2).flatten(2)
+
+    def activate(self, expanded: Tensor) -> Tensor:
+        return expanded
+
+
+def unit_type(layer: Layer) -> type[GatedUnit]:
+    return AttentionUnit if layer.kind == "attention" else ConvolutionUnit if layer.kernel else GatedUnit

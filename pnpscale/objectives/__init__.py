@@ -1,0 +1,1 @@
+"""What training minimises, per sample."""
