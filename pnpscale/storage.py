@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from upath import UPath
@@ -22,6 +23,15 @@ def locate(location: Location) -> UPath:
 
 def is_local(path: UPath) -> bool:
     return path.protocol in ("", "file", "local")
+
+
+def read_bytes(path: UPath, start: int, end: int) -> bytes:
+    return path.fs.cat_file(path.path, start=start, end=end)
+
+
+def read_chunks(path: UPath) -> Iterator[bytes]:
+    for start in range(0, path.stat().st_size, 2**24):
+        yield read_bytes(path, start, start + 2**24)
 
 
 def write_whole(path: UPath, content: bytes) -> None:

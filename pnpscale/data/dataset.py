@@ -63,6 +63,7 @@ class Dataset:
     preprocessing: Preprocessing
     splits: dict[str, Split]  # every name in SPLITS; a split may be empty
     fingerprint: str  # changes whenever a sample, a label or a split does
+    folder: str = ""  # where the files are, below the root, while a pack is being replaced
 
     @classmethod
     def open(cls, location: Location) -> "Dataset":
@@ -82,5 +83,5 @@ class Dataset:
         write_json(self.root / "dataset.json", {"format": FORMAT, **manifest})
 
     def index(self, split: str) -> np.ndarray:
-        with (self.root / f"{split}.index.npy").open("rb") as file:
+        with (self.root / self.folder / f"{split}.index.npy").open("rb") as file:
             return np.load(file, allow_pickle=False)

@@ -1,0 +1,60 @@
+"""The settings of `pack`."""
+
+from dataclasses import dataclass
+
+from pnpscale.config.schema import REQUIRED, setting
+
+
+@dataclass
+class PackConfig:
+    """Check labelled images, split them without leakage, and write the shards that train reads."""
+
+    source: str = setting(
+        REQUIRED,
+        "A folder, zip or URL with class folders, images and a label table, images and masks, or "
+        "WebDataset shards; or a MedMNIST .npz file.",
+    )
+    out: str = setting(REQUIRED, "The folder or URL to write: new, empty, or an earlier pack to replace.")
+    task: str = setting("classify", "One label per image, or per pixel.", choices=("classify", "segment"))
+    positive: list[str] = setting(
+        [],
+        "The class folders or label values that mean P, as in positive=[2,3,4]. The rest mean not-P. "
+        "For task=segment these are mask values or colours (#ff0000), by default all but 0.",
+    )
+    ambiguous: list[str] = setting([], "The classes or mask values that are neither P nor not-P.")
+    ignore: list[str] = setting([], "The mask values that do not count, or classes to pack without a label.")
+    size: int = setting(64, "Images are squashed to a square with this side.", least=8, most=2048)
+    channels: int | None = setting(None, "By default 3 if the images have colour.", choices=(1, 3))
+    group: str | None = setting(
+        None,
+        "What names the patient: a column of the label table, or a regular expression searched in the "
+        "file's name, then in its path. By default a patient id is looked for; group=none turns that off.",
+    )
+    labels: list[str] = setting(
+        [],
+        "CSV or TSV files with a row per image, or a folder of them; by default those in the source. "
+        "labels=none packs the images without labels.",
+    )
+    label_column: str | None = setting(None, "The table's column of labels, if that is not evident.")
+    id_column: str | None = setting(None, "The table's column of file names, if that is not evident.")
+    split_column: str | None = setting(None, "The table's column of splits; by default one named split.")
+    mask_name: str | None = setting(
+        None, "The folder name or name suffix that marks masks, if it is not a usual one such as mask or gt."
+    )
+    resplit: bool = setting(False, "Disregard the source's own splits and make new ones.")
+    test_fraction: float = setting(0.15, "The share for a test split, if none is given.", least=0, most=0.4)
+    val_fraction: float = setting(
+        0.1, "The share for a validation split, if none is given.", between=(0, 0.3)
+    )
+    calibration_fraction: float | None = setting(
+        None, "The share for calibration; by default 5-25%, as the band needs.", least=0, most=0.4
+    )
+    epsilon: float = setting(0.05, "The band.epsilon to size the calibration split for.", between=(0, 1))
+    delta: float = setting(0.1, "The band.delta to size the calibration split for.", between=(0, 1))
+    fold: int | None = setting(
+        None, "The cross-validation fold, from 0, to hold out: as test, or as val if test is given.", least=0
+    )
+    folds: int = setting(5, "The number of cross-validation folds.", least=2)
+    seed: int = setting(0, "Decides the splits and the order in the shards.", least=0)
+    skip_bad: bool = setting(False, "Leave out and list the files that have problems, instead of stopping.")
+    workers: int | None = setting(None, "Processes that read images; by default one per core.", least=1)

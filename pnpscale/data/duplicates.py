@@ -1,0 +1,90 @@
+"""Sets of exact and near duplicates, in n log n time.
+
+Two images are near duplicates when their high-passed thumbnails correlate above 0.97. Random hyperplanes cut
+the set into small leaves, several times over, and only images that share a leaf are compared.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+from scipy import fft, ndimage, sparse
+from scipy.sparse.csgraph import connected_components
+
+# The later ones take apart a crowd: images that all look alike, such as one template with small marks.
+_CORRELATIONS = (0.97, 0.99, 0.999)
+_SKETCH_SIDE, _SKETCH_SLACK = 16, 0.04
+_LEAF, _TREES = 512, 12
+
+
+def find_duplicates(thumbnails: Sequence[np.ndarray], digests: Sequence[bytes]) -> np.ndarray:
+    """A number per image, which it shares with its duplicates only."""
+    _, distinct, copies = np.unique(numbered(digests), return_index=True, return_inverse=True)
+    pictures = [thumbnails[image] for image in distinct]
+    sketches = np.concatenate([_sketch(pictures[at : at + 1024]) for at in range(0, len(pictures), 1024)])
+    sets, open_images = np.arange(len(pictures)), np.arange(len(pictures))
+    crowd = max(12, len(pictures) // 25)
+    for correlation in _CORRELATIONS:
+        found = _near_sets([pictures[image] for image in open_images], sketches[open_images], correlation)
+        crowded = np.bincount(found)[found] > crowd
+        sets[open_images[~crowded]] = sets.max() + 1 + found[~crowded]
+        open_images = open_images[crowded]
+        if not len(open_images):
+            break
+    return numbered(sets[copies].tolist())
+
+
+def numbered(keys: Sequence[Hashable]) -> np.ndarray:
+    """0, 1, 2… in order of first appearance."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
+
+
+def linked(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A number per node, which it shares with all that the edges connect it to."""
+    graph = sparse.coo_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
+    return connected_components(graph, directed=False)[1]
+
+
+def _near_sets(pictures: Sequence[np.ndarray], sketches: np.ndarray, correlation: float) -> np.ndarray:
+    random, sets = np.random.default_rng(0), np.arange(len(pictures))
+    for _ in range(_TREES if len(pictures) > _LEAF else 1):
+        edges = [np.empty((2, 0), np.int64)]
+        for leaf in _leaves(np.arange(len(pictures)), sketches, random):
+            rows = sketches[leaf]
+            close = (rows @ rows.T > correlation - _SKETCH_SLACK) & (sets[leaf, None] != sets[leaf])
+            if len(suspects := leaf[close.any(1)]):
+                details = _unit(_high_pass([pictures[image] for image in suspects]))
+                local = linked(len(suspects), *np.nonzero(details @ details.T > correlation))
+                leaders = np.unique(local, return_index=True)[1]
+                edges.append(sets[np.stack([suspects, suspects[leaders[local]]])])
+        sets = linked(len(pictures), *np.concatenate(edges, axis=1))[sets]
+    return sets
+
+
+def _leaves(images: np.ndarray, sketches: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:
+    depth = max(0, int(np.ceil(np.log2(len(images) / _LEAF))))
+    heights = sketches @ random.standard_normal((sketches.shape[1], depth), np.float32)
+    leaves = [images]
+    for level in range(depth):
+        ordered = (leaf[np.argsort(heights[leaf, level], kind="stable")] for leaf in leaves)
+        leaves = [half for leaf in ordered for half in np.array_split(leaf, 2)]
+    yield from leaves
+
+
+def _high_pass(pictures: Sequence[np.ndarray]) -> np.ndarray:
+    """Without the broad shading, which all chest X-rays or all fundus photographs share."""
+    pixels = np.stack(pictures).astype(np.float32)
+    blur = ndimage.gaussian_filter1d(np.eye(pixels.shape[1], dtype=np.float32), 2, axis=0)
+    return pixels - blur @ pixels @ blur.T
+
+
+def _sketch(pictures: Sequence[np.ndarray]) -> np.ndarray:
+    details = _high_pass(pictures)
+    basis = fft.dct(np.eye(details.shape[1], dtype=np.float32), norm="ortho", axis=0)[:_SKETCH_SIDE]
+    return _unit(basis @ details @ basis.T)
+
+
+def _unit(arrays: np.ndarray) -> np.ndarray:
+    """Rows of length 1. A blank image stays near 0, and so matches nothing."""
+    rows = arrays.reshape(len(arrays), -1)
+    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1)

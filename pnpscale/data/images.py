@@ -1,0 +1,111 @@
+"""An image file to the model's pixels. `pack` and `predict` both read through here."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from pnpscale.data.files import is_dicom
+from pnpscale.errors import UserError
+
+MAX_PIXELS = 64_000_000
+TOO_LARGE = f"it has more than the limit of {MAX_PIXELS // 10**6} megapixels; cut it into tiles"
+VOLUME = "it is a volume or a sequence, and only 2-D images are supported; export its slices"
+# Pillow knows many more, and hands some of them to other programs.
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "PPM")
+_BITS_PER_SAMPLE, _SUBFILE_TYPE = 258, 254  # TIFF tags
+
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
+
+
+def load_image(content: bytes, size: int, channels: int) -> tuple[np.ndarray, tuple[int, int]]:
+    """The pixels as `pack` stores them, and the height and width of the upright original."""
+    picture = decode(content)
+    return with_channels(squash(picture, size), channels), (picture.height, picture.width)
+
+
+def fit_array(array: np.ndarray, size: int, channels: int) -> np.ndarray:
+    """What `load_image` gives for a file that holds `array`."""
+    return with_channels(squash(from_array(array), size), channels)
+
+
+def decode(content: bytes) -> Image.Image:
+    """The upright picture, as 8-bit gray or RGB."""
+    with refusing_damage():
+        if is_dicom(content):
+            from pnpscale.data.dicom import read_dicom
+
+            return from_array(read_dicom(content))
+        image = open_upright(content)
+        if image.mode.startswith(("I", "F")):
+            return from_array(np.asarray(image))
+        return image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
+
+
+def open_upright(content: bytes) -> Image.Image:
+    """The file's own values. The limits are checked on the header, before any pixel is decoded."""
+    image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise UserError(TOO_LARGE)
+    # A camera's JPEG may carry a preview as a second frame.
+    if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
+        raise UserError(VOLUME)
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+@contextmanager
+def refusing_damage() -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Image.DecompressionBombError:
+        raise UserError(TOO_LARGE) from None
+    except UnidentifiedImageError:
+        raise UserError("it is not a 2-D PNG, JPEG, TIFF, BMP or DICOM image") from None
+    except Exception as error:  # decoders raise all kinds on a damaged file
+        raise UserError(f"it cannot be decoded: {' '.join(str(error).split())}") from None
+
+
+def from_array(array: np.ndarray) -> Image.Image:
+    if array.ndim not in (2, 3) or array.size == 0 or array.dtype.kind not in "buif":
+        raise UserError(f"an array of shape {array.shape} and type {array.dtype} is not a 2-D image")
+    if array.ndim == 3:
+        if array.shape[2] > 4:
+            raise UserError(f"{VOLUME} (shape {array.shape}; channels, at most 4, come last)")
+        array = array[..., 0] if array.shape[2] < 3 else array[..., :3]
+    return Image.fromarray(to_8_bits(array))
+
+
+def to_8_bits(array: np.ndarray) -> np.ndarray:
+    """Files do not say how much of a wide type they use, so white is the top of the least depth that fits."""
+    if array.dtype == np.uint8:
+        return array
+    values = np.nan_to_num(array.astype(np.float32), posinf=0, neginf=0)
+    black, white = min(float(values.min()), 0), float(values.max())
+    if black == 0 and white <= 1 and array.dtype.kind in "bf":
+        white = 1
+    elif black == 0 and white < 2**16:
+        depth = next(bits for bits in (8, 10, 12, 14, 16) if white < 2**bits)
+        # An 8-bit picture that was widened, however dark it is.
+        widened = (step for step in (257, 256) if depth > 8 and not (values % step).any())
+        white = 255 * next(widened, (2**depth - 1) / 255)
+    return np.rint((values - black) * (255 / ((white - black) or 1))).clip(0, 255).astype(np.uint8)
+
+
+def squash(picture: Image.Image, size: int) -> np.ndarray:
+    """size × size × 1 or 3, as the picture is."""
+    return np.array(picture.resize((size, size), Image.Resampling.BICUBIC)).reshape(size, size, -1)
+
+
+def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
+    if pixels.shape[2] == channels:
+        return pixels
+    if channels == 3:
+        return pixels.repeat(3, axis=2)
+    return np.array(Image.fromarray(pixels).convert("L"))[..., None]

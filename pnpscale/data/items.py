@@ -1,0 +1,81 @@
+"""What `pack` knows about each image, and what it has to tell the user."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pnpscale.data.dataset import Label
+from pnpscale.data.files import SourceFile
+from pnpscale.errors import UserError
+
+_SPLIT_SPELLINGS = {
+    "train": "train|training",
+    "val": "val|valid|validation|validate|dev",
+    "calibration": "cal|calib|calibration",
+    "test": "test|testing|holdout",
+}
+_SHOWN_PROBLEMS = 200
+
+
+@dataclass(eq=False)
+class Item:
+    name: str
+    image: SourceFile | np.ndarray
+    masks: list[SourceFile] = field(default_factory=list)
+    category: str | None = None  # the user's class or grade
+    patient: str | None = None
+    split: str | None = None
+    label: Label = Label.IGNORE
+    group: int = 0  # shared by all of a patient's images and their duplicates
+
+
+@dataclass
+class Findings:
+    notes: list[str] = field(default_factory=list)  # what was decided for the user
+    warnings: list[str] = field(default_factory=list)
+    problems: list[tuple[str, str]] = field(default_factory=list)  # a file, and why it cannot be packed
+    left_out: list[tuple[str, str]] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
+        print(text, flush=True)
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+        print(f"warning: {text}", flush=True)
+
+    def settle_problems(self, items: list[Item], skip: bool) -> list[Item]:
+        """Stop with all the problems at once, or return the items that have none."""
+        if not self.problems:
+            return items
+        if not skip:
+            lines = [f"  {name}: {reason}" for name, reason in sorted(self.problems)[:_SHOWN_PROBLEMS]]
+            if len(self.problems) > len(lines):
+                lines.append(f"  and {len(self.problems) - len(lines)} more")
+            raise UserError(
+                "\n".join(["Nothing was packed, because of these files:", *lines])
+                + "\nPut them right, or add skip_bad=true to leave them out and list them in left_out.csv."
+            )
+        bad = {name for name, _ in self.problems}
+        self.warn(f"Files with problems were left out; left_out.csv lists all {len(bad)}: {some(bad)}.")
+        self.left_out += sorted(self.problems)
+        return [item for item in items if item.name not in bad]
+
+
+def split_named(text: str) -> str | None:
+    """The split that a folder, file or cell names, as in `Training`, `seg_test` or `train2017`."""
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", text).lower())
+    words = [re.sub("(set|data|images)$", "", word) for word in words]
+    found = [
+        split
+        for split, spellings in _SPLIT_SPELLINGS.items()
+        if any(re.fullmatch(spellings, word) for word in words)
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")

@@ -1,0 +1,89 @@
+"""Splits and classes from folder names, and classes to `Label` values."""
+
+import re
+from collections import Counter
+
+from pnpscale.config.pack import PackConfig
+from pnpscale.data.dataset import Label
+from pnpscale.data.files import fold
+from pnpscale.data.items import Findings, Item, some, split_named
+from pnpscale.errors import UserError
+
+_UNLABELLED_FOLDERS = {"unlabelled", "unlabeled"}
+
+
+def label_key(text: str) -> str:
+    """The form in which classes are compared: a spreadsheet may have turned 1 into 1.0 or 1,00."""
+    return re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", fold(text))
+
+
+def splits_from_folders(items: list[Item], config: PackConfig) -> None:
+    classes = set(map(label_key, config.positive + config.ambiguous + config.ignore))
+    folders = _varying_folders(items)
+    # `test_positive` beside `test_negative` are classes: real splits differ.
+    splits = {name: split_named(name) for path in folders for name in path if label_key(name) not in classes}
+    found = [next(filter(None, map(splits.get, path)), None) for path in folders]
+    if len(set(found)) > 1:
+        for item, split in zip(items, found, strict=True):
+            item.split = item.split or split
+
+
+def classes_from_folders(items: list[Item], positive: list[str]) -> list[str | None]:
+    """Each item's folder at the depth where `positive` occurs, or else at the first depth that varies."""
+    wanted = set(map(label_key, positive))
+    paths = [
+        [name for name in path if not (item.split and split_named(name) == item.split)]
+        for item, path in zip(items, _varying_folders(items), strict=True)
+    ]
+    depths = Counter(at for path in paths for at, name in enumerate(path) if label_key(name) in wanted)
+    depth = depths.most_common(1)[0][0] if depths else 0
+    return [
+        next((name for name in path if label_key(name) in wanted), path[depth] if depth < len(path) else None)
+        for path in paths
+    ]
+
+
+def assign_labels(items: list[Item], config: PackConfig, findings: Findings) -> None:
+    classes = {label_key(item.category): item.category for item in items if item.category is not None}
+    found = some(classes.values(), 20)
+    if not classes:
+        raise UserError(
+            "The images are not in class folders, and no label table names them. "
+            "Give labels=FILE, or leave out positive= to pack them unlabelled."
+        )
+    if not config.positive:
+        raise UserError(
+            f"Say which of the classes mean P, as in positive={min(classes.values())}. The classes are: "
+            f"{found}. To pack the images without labels, give labels=none."
+        )
+    meanings = dict.fromkeys(_UNLABELLED_FOLDERS, Label.IGNORE)
+    named: set[str] = set()
+    for key, label in (("positive", Label.P), ("ambiguous", Label.AMBIGUOUS), ("ignore", Label.IGNORE)):
+        for name in getattr(config, key):
+            if label_key(name) not in classes:
+                raise UserError(f"{key}={name} is not one of the classes, which are: {found}.")
+            if label_key(name) in named:
+                raise UserError(f"{name} is named twice among positive=, ambiguous= and ignore=.")
+            named.add(label_key(name))
+            meanings[label_key(name)] = label
+    for item in items:
+        if item.category is not None:
+            item.label = meanings.get(label_key(item.category), Label.NOT_P)
+    by_label = {
+        label: [name for key, name in classes.items() if meanings.get(key, Label.NOT_P) == label]
+        for label in Label
+    }
+    if not by_label[Label.NOT_P]:
+        raise UserError(f"No class is left to mean not-P. The classes are: {found}.")
+    words = {Label.P: "P", Label.NOT_P: "not-P", Label.AMBIGUOUS: "ambiguous", Label.IGNORE: "unlabelled"}
+    findings.note(
+        "; ".join(f"{word}: {some(by_label[label], 20)}" for label, word in words.items() if by_label[label])
+        + "."
+    )
+
+
+def _varying_folders(items: list[Item]) -> list[list[str]]:
+    """Each item's folders, without those that all have, such as the zip's own or `images`."""
+    paths = [item.name.split("/")[:-1] for item in items]
+    shared = set.intersection(*map(set, paths))
+    return [[name for name in path if name not in shared] for path in paths]

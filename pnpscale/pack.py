@@ -1,0 +1,14 @@
+"""python -m pnpscale.pack: a user's images and labels to audited shards."""
+
+from pnpscale.config.cli import run_command
+from pnpscale.config.pack import PackConfig
+
+
+def main(config: PackConfig) -> None:
+    from pnpscale.data.packing import pack  # after parsing, so that --help and mistakes answer at once
+
+    pack(config)
+
+
+if __name__ == "__main__":
+    run_command("pack", PackConfig, main)
