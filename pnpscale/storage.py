@@ -2,7 +2,9 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from upath import UPath
@@ -14,7 +16,11 @@ Location = str | os.PathLike[str] | UPath
 
 def locate(location: Location) -> UPath:
     """An absolute path, so that it means the same in every process."""
-    path = UPath(location)
+    try:
+        path = UPath(location)
+        path.fs  # noqa: B018 - raises if the protocol's package is missing
+    except (ValueError, ImportError) as error:
+        raise UserError(f"{location} cannot be opened: {error}") from None
     if is_local(path):
         return path.expanduser().absolute()
     # Other processes write where we read, and s3fs would keep showing an old listing.
@@ -25,13 +31,34 @@ def is_local(path: UPath) -> bool:
     return path.protocol in ("", "file", "local")
 
 
+@contextmanager
+def reaching(path: UPath) -> Iterator[None]:
+    """Tell of an unreachable store or missing credentials, which botocore does not raise as OSError."""
+    try:
+        yield
+    except Exception as error:
+        botocore = sys.modules.get("botocore.exceptions")  # slow to import, and not needed for local paths
+        if botocore and isinstance(error, botocore.BotoCoreError):
+            raise UserError(f"{path} cannot be reached: {error}") from None
+        raise
+
+
 def read_bytes(path: UPath, start: int, end: int) -> bytes:
-    return path.fs.cat_file(path.path, start=start, end=end)
+    """The bytes from `start` to `end`, or to the end of the file."""
+    if start >= end:
+        return b""
+    if path.protocol not in ("s3", "s3a"):
+        return path.fs.cat_file(path.path, start=start, end=end)
+    from pnpscale.data.s3 import read_range
+
+    with reaching(path):
+        return read_range(path, start, end)
 
 
 def read_chunks(path: UPath) -> Iterator[bytes]:
-    for start in range(0, path.stat().st_size, 2**24):
-        yield read_bytes(path, start, start + 2**24)
+    size = path.stat().st_size
+    for start in range(0, size, 2**24):
+        yield read_bytes(path, start, min(start + 2**24, size))
 
 
 def write_whole(path: UPath, content: bytes) -> None:
@@ -55,7 +82,8 @@ def write_json(path: UPath, content: Any) -> None:
 def read_manifest(path: UPath, what: str, newest_format: int) -> dict[str, Any]:
     """The JSON file whose presence marks a stored thing as complete, without its `format` key."""
     try:
-        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        with reaching(path):
+            manifest: dict[str, Any] = json.loads(path.read_bytes())
         version = int(manifest.pop("format"))
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(f"{path.parent} is not {what}: it has no {path.name}.") from None

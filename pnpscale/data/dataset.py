@@ -1,12 +1,17 @@
 """The packed format: what `dataset.json` and the index files hold."""
 
 import dataclasses
+import hashlib
+import io
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 from upath import UPath
 
+from pnpscale.errors import UserError
 from pnpscale.storage import Location, locate, read_manifest, write_json
 
 FORMAT = 1
@@ -22,10 +27,21 @@ class Label(IntEnum):
     IGNORE = 3  # an unlabelled image, or a pixel that does not count
 
 
-# Where a member's content lies in its tar. An absent member has size 0.
-MEMBER = np.dtype([("offset", "<u8"), ("size", "<u4"), ("crc32", "<u4")])
+# Where a member's content lies in its sample's record. An absent member has size 0.
+MEMBER = np.dtype([("offset", "<u4"), ("size", "<u4")])
+# All of a sample's bytes in its tar, headers included.
+RECORD = np.dtype([("offset", "<u8"), ("size", "<u4"), ("crc32", "<u4")])
 # One row per sample of a split, in shard order. Samples with the same `group` are not independent.
-INDEX = np.dtype([("shard", "<u4"), ("image", MEMBER), ("mask", MEMBER), ("label", "u1"), ("group", "<u4")])
+INDEX = np.dtype(
+    [
+        ("shard", "<u4"),
+        ("record", RECORD),
+        ("image", MEMBER),
+        ("mask", MEMBER),
+        ("label", "u1"),
+        ("group", "<u4"),
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -63,18 +79,23 @@ class Dataset:
     preprocessing: Preprocessing
     splits: dict[str, Split]  # every name in SPLITS; a split may be empty
     fingerprint: str  # changes whenever a sample, a label or a split does
+    foreign: bool = False  # the shards are another program's: named in full, and decoded as they are read
+    mask_encoding: dict[str, Any] | None = None  # how to read the masks in foreign shards
     folder: str = ""  # where the files are, below the root, while a pack is being replaced
 
     @classmethod
     def open(cls, location: Location) -> "Dataset":
         root = locate(location)
         manifest = read_manifest(root / "dataset.json", "a data set written by pnpscale.pack", FORMAT)
-        manifest["preprocessing"] = Preprocessing(**manifest["preprocessing"])
-        manifest["splits"] = {
-            name: Split([Shard(**shard) for shard in split["shards"]], split["labels"])
-            for name, split in manifest["splits"].items()
-        }
-        return cls(root, **manifest)
+        try:
+            manifest["preprocessing"] = Preprocessing(**manifest["preprocessing"])
+            manifest["splits"] = {
+                name: Split([Shard(**shard) for shard in split["shards"]], split["labels"])
+                for name, split in manifest["splits"].items()
+            }
+            return cls(root, **manifest)
+        except (KeyError, TypeError, AttributeError):
+            raise UserError(f"{root / 'dataset.json'} is damaged. Restore it or pack again.") from None
 
     def commit(self) -> None:
         """Write `dataset.json`, which marks the folder as complete."""
@@ -82,6 +103,23 @@ class Dataset:
         del manifest["root"]
         write_json(self.root / "dataset.json", {"format": FORMAT, **manifest})
 
+    def shard_paths(self, split: str) -> list[UPath]:
+        names = (shard.name for shard in self.splits[split].shards)
+        return [locate(name) if self.foreign else self.root / self.folder / name for name in names]
+
     def index(self, split: str) -> np.ndarray:
-        with (self.root / self.folder / f"{split}.index.npy").open("rb") as file:
-            return np.load(file, allow_pickle=False)
+        path = self.root / self.folder / f"{split}.index.npy"
+        try:
+            index = np.load(io.BytesIO(path.read_bytes()), allow_pickle=False)
+        except (FileNotFoundError, ValueError, EOFError):
+            raise UserError(f"{path} is missing or damaged. Restore it or pack again.") from None
+        if index.dtype != INDEX:
+            raise UserError(f"{path} is not an index in this release's layout. Pack again.")
+        return index
+
+
+def fingerprint_of(indexes: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name, index in zip(SPLITS, indexes, strict=True):
+        digest.update(name.encode() + index.tobytes())
+    return digest.hexdigest()[:16]

@@ -10,27 +10,43 @@ import numpy as np
 from scipy import fft, ndimage, sparse
 from scipy.sparse.csgraph import connected_components
 
-# The later ones take apart a crowd: images that all look alike, such as one template with small marks.
-_CORRELATIONS = (0.97, 0.99, 0.999)
+# Later steps take apart a crowd: images that all look alike, such as one template with small marks.
+_DUPLICATE, _SIMILAR = (0.97, 0.99, 0.999), (0.8, 0.9)
 _SKETCH_SIDE, _SKETCH_SLACK = 16, 0.04
 _LEAF, _TREES = 512, 12
 
 
-def find_duplicates(thumbnails: Sequence[np.ndarray], digests: Sequence[bytes]) -> np.ndarray:
-    """A number per image, which it shares with its duplicates only."""
+def find_duplicates(
+    thumbnails: Sequence[np.ndarray], digests: Sequence[bytes]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two numbers per image: one that it shares with its duplicates, and one with similar images.
+
+    Similar images are other crops or the next slice, but in some sets mere look-alikes. That is enough to keep
+    them in one split, which costs nothing, and not enough to leave one out.
+    """
     _, distinct, copies = np.unique(numbered(digests), return_index=True, return_inverse=True)
     pictures = [thumbnails[image] for image in distinct]
     sketches = np.concatenate([_sketch(pictures[at : at + 1024]) for at in range(0, len(pictures), 1024)])
-    sets, open_images = np.arange(len(pictures)), np.arange(len(pictures))
-    crowd = max(12, len(pictures) // 25)
-    for correlation in _CORRELATIONS:
+    similar, crowded = _uncrowded_sets(pictures, sketches, _SIMILAR)
+    # Where most images look alike, as fundus photographs do, different patients can pass the first step.
+    duplicates, _ = _uncrowded_sets(pictures, sketches, _DUPLICATE[1:] if crowded > 0.5 else _DUPLICATE)
+    return duplicates[copies], similar[copies]
+
+
+def _uncrowded_sets(
+    pictures: Sequence[np.ndarray], sketches: np.ndarray, correlations: Sequence[float]
+) -> tuple[np.ndarray, float]:
+    """A number per image, and the share of the images that were in a crowd at the first step."""
+    sets, open_images, shares = np.arange(len(pictures)), np.arange(len(pictures)), []
+    for correlation in correlations:
         found = _near_sets([pictures[image] for image in open_images], sketches[open_images], correlation)
-        crowded = np.bincount(found)[found] > crowd
+        crowded = np.bincount(found)[found] > max(12, len(pictures) // 10)
         sets[open_images[~crowded]] = sets.max() + 1 + found[~crowded]
         open_images = open_images[crowded]
+        shares.append(len(open_images) / len(pictures))
         if not len(open_images):
             break
-    return numbered(sets[copies].tolist())
+    return numbered(sets.tolist()), shares[0]
 
 
 def numbered(keys: Sequence[Hashable]) -> np.ndarray:

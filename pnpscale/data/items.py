@@ -28,6 +28,8 @@ class Item:
     patient: str | None = None
     split: str | None = None
     label: Label = Label.IGNORE
+    picture: int = 0  # shared with its exact and near duplicates
+    look: int = 0  # shared with similar images
     group: int = 0  # shared by all of a patient's images and their duplicates
 
 

@@ -38,13 +38,16 @@ def pack(config: PackConfig) -> Dataset:
                 ):
                     masks[item] = mask
                     item.label = Label.P if (mask == Label.P).any() else Label.NOT_P
-        sets = find_duplicates([thumbnails[item] for item in items], [facts[item].digest for item in items])
-        twins = dict(zip(items, sets.tolist(), strict=True))
-        items = leave_out_leaks(items, twins, findings)
-        make_splits(items, twins, config, findings)
+        sets, looks = find_duplicates(
+            [thumbnails[item] for item in items], [facts[item].digest for item in items]
+        )
+        for item, a, b in zip(items, sets.tolist(), looks.tolist()):
+            item.picture, item.look = a, b
+        items = leave_out_leaks(items, findings)
+        make_splits(items, config, findings)
         coloured = sum(facts[item].coloured for item in items)
         channels = config.channels or (3 if coloured > 0.01 * len(items) else 1)
-        print(coloured, Counter(Counter(Counter(sets.tolist()).values()).elements()))
+        print(coloured, Counter(Counter(i.group for i in items).values()))
         order = np.random.default_rng(config.seed).permutation(len(items))
         members = {split: [items[at] for at in order if items[at].split == split] for split in SPLITS}
         samples = {

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -17,13 +16,16 @@ Group = list[Item]
 _NAMES = {Label.NOT_P: "not-P", Label.P: "P"}
 
 
-def leave_out_leaks(items: list[Item], twins: dict[Item, int], findings: Findings) -> list[Item]:
+def leave_out_leaks(items: list[Item], findings: Findings) -> list[Item]:
     """Where given splits share a picture or a patient, the split that is used last keeps it."""
 
     def stage(item: Item) -> int:
         return SPLITS.index(item.split or "train")
 
-    for kind, key in (("a duplicate", twins.get), ("the same patient", lambda item: item.patient or item)):
+    for kind, key in (
+        ("a duplicate", lambda item: item.picture),
+        ("the same patient", lambda item: item.patient or item),
+    ):
         keepers = {key(item): item for item in sorted(items, key=stage)}
         leaks = {item: keepers[key(item)] for item in items if stage(item) < stage(keepers[key(item)])}
         for split in sorted({str(keeper.split) for keeper in leaks.values()}):
@@ -41,9 +43,9 @@ def leave_out_leaks(items: list[Item], twins: dict[Item, int], findings: Finding
     return items
 
 
-def make_splits(items: list[Item], twins: dict[Item, int], config: PackConfig, findings: Findings) -> None:
+def make_splits(items: list[Item], config: PackConfig, findings: Findings) -> None:
     """Set each item's group, and carve the splits that were not given out of the rest."""
-    _join_groups(items, [twins[item] for item in items], [item.patient or item for item in items])
+    _join_groups(items)
     given = {item.split for item in items}
     strata = _strata([item for item in items if item.split in (None, "train")], config.seed)
     if not strata:
@@ -75,7 +77,8 @@ def make_splits(items: list[Item], twins: dict[Item, int], config: PackConfig, f
         _check_sizes(items, config, findings)
 
 
-def _join_groups(items: list[Item], *keys: Sequence[Hashable]) -> None:
+def _join_groups(items: list[Item]) -> None:
+    keys = list(zip(*((item.picture, item.look, item.patient or item) for item in items), strict=True))
     leaders = [np.unique(numbers, return_index=True)[1][numbers] for numbers in map(numbered, keys)]
     groups = linked(len(items), np.tile(np.arange(len(items)), len(keys)), np.concatenate(leaders))
     for item, group in zip(items, groups.tolist(), strict=True):

@@ -1,6 +1,5 @@
 """Samples to WebDataset shards with an index beside them."""
 
-import hashlib
 import io
 import itertools
 import tarfile
@@ -11,10 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 from upath import UPath
 
-from pnpscale.data.dataset import INDEX, SPLITS, Dataset, Label, Preprocessing, Shard, Split
+from pnpscale.data.dataset import INDEX, SPLITS, Dataset, Label, Preprocessing, Shard, Split, fingerprint_of
 from pnpscale.storage import write_whole
 
 SHARD_BYTES = 256 * 2**20
+_POWERS = (np.arange(256) / 255) ** np.array([[1], [2]])
 
 
 @dataclass(frozen=True)
@@ -35,17 +35,29 @@ def write_dataset(
 ) -> Dataset:
     """Write shards and indexes. The folder is complete once the caller commits the result."""
     root.mkdir(parents=True, exist_ok=True)
-    statistics, digest, written, has_masks = _PixelStatistics(), hashlib.sha256(), {}, False
+    statistics, written = PixelStatistics(), {}
     for name in SPLITS:
         samples = iter(splits.get(name, ()))
-        shards, index = _write_split(
+        written[name] = _write_split(
             root, name, map(statistics.add, samples) if name == "train" else samples, shard_bytes
         )
+    return write_indexes(root, task, positive, statistics.result(), written)
+
+
+def write_indexes(
+    root: UPath,
+    task: str,
+    positive: list[str],
+    preprocessing: Preprocessing,
+    written: Mapping[str, tuple[list[Shard], np.ndarray]],
+) -> Dataset:
+    splits = {}
+    for name, (shards, index) in written.items():
         write_whole(root / f"{name}.index.npy", _npy(index))
-        digest.update(name.encode() + index.tobytes())
-        has_masks |= bool(index["mask"]["size"].any())
-        written[name] = Split(shards, np.bincount(index["label"], minlength=len(Label)).tolist())
-    return Dataset(root, task, has_masks, positive, statistics.result(), written, digest.hexdigest()[:16])
+        splits[name] = Split(shards, np.bincount(index["label"], minlength=len(Label)).tolist())
+    indexes = [written[name][1] for name in SPLITS]
+    has_masks = any(index["mask"]["size"].any() for index in indexes)
+    return Dataset(root, task, has_masks, positive, preprocessing, splits, fingerprint_of(indexes))
 
 
 def _write_split(
@@ -56,28 +68,34 @@ def _write_split(
     for first in samples:
         path = root / f"{split}-{len(shards):06d}.tar"
         with path.open("wb") as file:
-            with tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
-                for sample in itertools.chain([first], samples):
-                    image = _add(tar, f"{sample.key}.image.npy", _npy(sample.image))
-                    mask = (
-                        (0, 0, 0)
-                        if sample.mask is None
-                        else _add(tar, f"{sample.key}.mask.npy", _npy(sample.mask))
-                    )
-                    _add(tar, f"{sample.key}.cls", b"%d" % sample.label)
-                    rows.append((len(shards), image, mask, sample.label, sample.group))
-                    if tar.offset >= shard_bytes:
-                        break
+            for sample in itertools.chain([first], samples):
+                record, image, mask = _record(sample)
+                place = (file.tell(), len(record), zlib.crc32(record))
+                rows.append((len(shards), place, image, mask, sample.label, sample.group))
+                file.write(record)
+                if file.tell() >= shard_bytes:
+                    break
+            file.write(bytes(2 * tarfile.BLOCKSIZE))  # marks the end of a tar
             shards.append(Shard(path.name, file.tell()))
     return shards, np.array(rows, INDEX)
 
 
-def _add(tar: tarfile.TarFile, name: str, content: bytes) -> tuple[int, int, int]:
-    member = tarfile.TarInfo(name)
-    member.size = len(content)
-    offset = tar.offset + tarfile.BLOCKSIZE
-    tar.addfile(member, io.BytesIO(content))
-    return offset, len(content), zlib.crc32(content)
+def _record(sample: Sample) -> tuple[bytearray, tuple[int, int], tuple[int, int]]:
+    """A sample's tar members, and where its image and its mask lie among them."""
+    record = bytearray()
+
+    def add(extension: str, content: bytes) -> tuple[int, int]:
+        member = tarfile.TarInfo(f"{sample.key}.{extension}")
+        member.size = len(content)
+        record.extend(member.tobuf(tarfile.USTAR_FORMAT))
+        offset = len(record)
+        record.extend(content + bytes(-len(content) % tarfile.BLOCKSIZE))
+        return offset, len(content)
+
+    image = add("image.npy", _npy(sample.image))
+    mask = (0, 0) if sample.mask is None else add("mask.npy", _npy(sample.mask))
+    add("cls", b"%d" % sample.label)
+    return record, image, mask
 
 
 def _npy(array: np.ndarray) -> bytes:
@@ -86,14 +104,16 @@ def _npy(array: np.ndarray) -> bytes:
     return buffer.getvalue()
 
 
-class _PixelStatistics:
+class PixelStatistics:
     def __init__(self) -> None:
         self.count, self.size, self.moments = 0, 0, np.zeros((2, 1))
 
     def add(self, sample: Sample) -> Sample:
         self.size, _, channels = sample.image.shape
-        pixels = sample.image.reshape(-1, channels) / 255
-        self.moments = self.moments + np.stack([pixels.mean(0), np.square(pixels).mean(0)])
+        counts = np.stack(
+            [np.bincount(sample.image[..., at].ravel(), minlength=256) for at in range(channels)]
+        )
+        self.moments = self.moments + _POWERS @ counts.T / self.size**2
         self.count += 1
         return sample
 
