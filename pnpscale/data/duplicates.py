@@ -1,14 +1,19 @@
 """Sets of exact and near duplicates, in n log n time.
 
-Two images are near duplicates when their high-passed thumbnails correlate above 0.97. Random hyperplanes cut
-the set into small leaves, several times over, and only images that share a leaf are compared.
+Two images are near duplicates when their high-passed thumbnails correlate above 0.97. Random hyperplanes
+cut the set into small leaves, several times over, and only images that share a leaf are compared.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 from scipy import fft, ndimage, sparse
 from scipy.sparse.csgraph import connected_components
+
+from pnpscale.data.items import Findings, Item, some
+from pnpscale.data.labels import label_key
+from pnpscale.data.scan import Scan
 
 # Later steps take apart a crowd: images that all look alike, such as one template with small marks.
 _DUPLICATE, _SIMILAR = (0.97, 0.99, 0.999), (0.8, 0.9)
@@ -16,13 +21,38 @@ _SKETCH_SIDE, _SKETCH_SLACK = 16, 0.04
 _LEAF, _TREES = 512, 12
 
 
+def mark_duplicates(items: list[Item], scan: Scan, findings: Findings) -> None:
+    thumbnails, digests = (
+        [scan.thumbnails[item] for item in items],
+        [scan.facts[item].digest for item in items],
+    )
+    for item, picture, look in zip(items, *find_duplicates(thumbnails, digests), strict=True):
+        item.picture, item.look = int(picture), int(look)
+    if sets := duplicate_sets(items):
+        findings.note(f"{sum(map(len, sets))} images are duplicates, in {len(sets)} sets.")
+    if conflicts := list(filter(has_conflict, sets)):
+        examples = some((" = ".join(item.name for item in members[:3]) for members in conflicts), 3)
+        findings.warn(f"Labels conflict within {len(conflicts)} sets of duplicates: {examples}.")
+
+
+def duplicate_sets(items: list[Item]) -> list[list[Item]]:
+    sets = defaultdict(list)
+    for item in items:
+        sets[item.picture].append(item)
+    return [members for members in sets.values() if len(members) > 1]
+
+
+def has_conflict(members: list[Item]) -> bool:
+    return len({(item.label, label_key(item.category or "")) for item in members}) > 1
+
+
 def find_duplicates(
     thumbnails: Sequence[np.ndarray], digests: Sequence[bytes]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Two numbers per image: one that it shares with its duplicates, and one with similar images.
 
-    Similar images are other crops or the next slice, but in some sets mere look-alikes. That is enough to keep
-    them in one split, which costs nothing, and not enough to leave one out.
+    Similar images are other crops or the next slice, but in some sets mere look-alikes. That is enough to
+    keep them in one split, which costs nothing, and not enough to leave one out.
     """
     _, distinct, copies = np.unique(numbered(digests), return_index=True, return_inverse=True)
     pictures = [thumbnails[image] for image in distinct]
@@ -39,7 +69,9 @@ def _uncrowded_sets(
     """A number per image, and the share of the images that were in a crowd at the first step."""
     sets, open_images, shares = np.arange(len(pictures)), np.arange(len(pictures)), []
     for correlation in correlations:
-        found = _near_sets([pictures[image] for image in open_images], sketches[open_images], correlation)
+        found = _near_sets(
+            [pictures[image] for image in open_images.tolist()], sketches[open_images], correlation
+        )
         crowded = np.bincount(found)[found] > max(12, len(pictures) // 10)
         sets[open_images[~crowded]] = sets.max() + 1 + found[~crowded]
         open_images = open_images[crowded]

@@ -14,7 +14,7 @@ from typing import IO
 from upath import UPath
 
 from pnpscale.errors import UserError
-from pnpscale.storage import is_local, locate, read_bytes, read_chunks
+from pnpscale.storage import is_local, locate, reaching, read_bytes, read_chunks
 
 MAX_FILE_BYTES = 2**30
 # Volumes are listed too, so that they are refused by name and not passed over.
@@ -44,22 +44,29 @@ class SourceFile:
                     return file.read(limit or -1)
             start = self.offset or 0
             return read_bytes(self.path, start, start + min(self.size, limit or self.size))
-        except (FileNotFoundError, PermissionError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
+        except (
+            FileNotFoundError,
+            PermissionError,
+            zipfile.BadZipFile,
+            zlib.error,
+            EOFError,
+            RuntimeError,
+        ) as error:
             raise UserError(f"the file cannot be read: {error}") from None
 
 
 def list_files(source: str) -> list[SourceFile]:
     root = locate(source)
-    if not root.exists():
-        raise UserError(f"{root} does not exist.")
+    with reaching(root):
+        if not root.exists():
+            raise UserError(f"{root} does not exist.")
     if root.is_dir():
         files = list(_walk_local(Path(root.path), "", ()) if is_local(root) else _walk_remote(root))
     elif root.suffix.lower() == ".zip":
         files = _list_zip(root)
     else:
         files = [SourceFile(root.name, root, root.stat().st_size)]
-    kept = (file for file in files if not any(map(_is_litter, file.name.split("/"))))
-    return sorted(kept, key=lambda file: file.name)
+    return sorted((file for file in files if not is_litter(file.name)), key=lambda file: file.name)
 
 
 def list_images(source: str) -> list[SourceFile]:
@@ -95,8 +102,8 @@ def csv_text(text: str) -> str:
     return "'" + text if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
-def _is_litter(part: str) -> bool:
-    return part.startswith((".", "~$")) or part.lower() in _LITTER
+def is_litter(name: str) -> bool:
+    return any(part.startswith((".", "~$")) or part.lower() in _LITTER for part in name.split("/"))
 
 
 def _walk_local(folder: Path, prefix: str, ancestors: tuple[Path, ...]) -> Iterator[SourceFile]:
@@ -108,7 +115,7 @@ def _walk_local(folder: Path, prefix: str, ancestors: tuple[Path, ...]) -> Itera
         name = prefix + os.fsencode(entry.name).decode(errors="backslashreplace")
         if not entry.is_dir():
             yield SourceFile(name, UPath(entry.path), entry.stat().st_size if entry.is_file() else 0)
-        elif not _is_litter(entry.name):
+        elif not is_litter(entry.name):
             yield from _walk_local(Path(entry.path), name + "/", (*ancestors, real))
 
 

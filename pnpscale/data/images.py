@@ -1,6 +1,7 @@
 """An image file to the model's pixels. `pack` and `predict` both read through here."""
 
 import io
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +16,10 @@ MAX_PIXELS = 64_000_000
 TOO_LARGE = f"it has more than the limit of {MAX_PIXELS // 10**6} megapixels; cut it into tiles"
 VOLUME = "it is a volume or a sequence, and only 2-D images are supported; export its slices"
 # Pillow knows many more, and hands some of them to other programs.
-_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "PPM")
-_BITS_PER_SAMPLE, _SUBFILE_TYPE = 258, 254  # TIFF tags
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "PPM")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_ORIENTATION = 274  # the EXIF and TIFF tag
+_PNG_DEPTH = 24  # the byte of the header that holds it
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
 
@@ -39,6 +42,8 @@ def decode(content: bytes) -> Image.Image:
             from pnpscale.data.dicom import read_dicom
 
             return from_array(read_dicom(content))
+        if is_npy(content):
+            return from_array(read_npy(content))
         image = open_upright(content)
         if image.mode.startswith(("I", "F")):
             return from_array(np.asarray(image))
@@ -47,13 +52,59 @@ def decode(content: bytes) -> Image.Image:
 
 def open_upright(content: bytes) -> Image.Image:
     """The file's own values. The limits are checked on the header, before any pixel is decoded."""
+    if content.startswith(_TIFF_STARTS):
+        return _open_tiff(content)
     image = Image.open(io.BytesIO(content), formats=_FORMATS)
-    if image.width * image.height > MAX_PIXELS:
-        raise UserError(TOO_LARGE)
     # A camera's JPEG may carry a preview as a second frame.
-    if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
-        raise UserError(VOLUME)
+    _check_extent(image.width * image.height, 1 if image.format == "MPO" else getattr(image, "n_frames", 1))
+    if image.format == "PNG" and content[_PNG_DEPTH] == 16 and not image.mode.startswith("I"):
+        from imagecodecs import png_decode  # Pillow would keep only the high byte of each colour
+
+        return _upright(from_array(png_decode(content)), image.getexif().get(_ORIENTATION, 1))
     image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def is_npy(content: bytes) -> bool:
+    return content.startswith(np.lib.format.MAGIC_PREFIX)
+
+
+def read_npy(content: bytes) -> np.ndarray:
+    array = np.load(io.BytesIO(content), allow_pickle=False)
+    _check_extent(math.prod(array.shape[:2]), 1)
+    return array
+
+
+def _open_tiff(content: bytes) -> Image.Image:
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(content)) as file:
+        page = file.pages.first
+        frames = sum(not other.aspage().is_reduced for other in file.pages[1:8]) + page.imagedepth
+        _check_extent(page.imagewidth * page.imagelength, (file.imagej_metadata or {}).get("images", frames))
+        # Pillow cuts deep colour to its high byte, and has no 64-bit types.
+        if page.bitspersample > 8:
+            array = np.moveaxis(page.asarray(), 0, -1) if page.axes == "SYX" else page.asarray()
+            if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE:
+                array = 255 - to_8_bits(array)
+            wide = np.float32 if array.dtype.kind == "f" else np.int32
+            image = Image.fromarray(array.astype(wide)) if array.ndim == 2 else from_array(array)
+            return _upright(image, int(page.tags.valueof(_ORIENTATION, 1)))
+    image = Image.open(io.BytesIO(content), formats=["TIFF"])
+    image.load()  # which also turns a TIFF upright
+    return image
+
+
+def _check_extent(pixels: int, frames: int) -> None:
+    if pixels > MAX_PIXELS:
+        raise UserError(TOO_LARGE)
+    if frames > 1:
+        raise UserError(VOLUME)
+
+
+def _upright(image: Image.Image, orientation: int) -> Image.Image:
+    image.getexif()[_ORIENTATION] = orientation
     ImageOps.exif_transpose(image, in_place=True)
     return image
 

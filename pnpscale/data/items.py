@@ -17,6 +17,7 @@ _SPLIT_SPELLINGS = {
     "test": "test|testing|holdout",
 }
 _SHOWN_PROBLEMS = 200
+LABEL_NAMES = {Label.NOT_P: "not-P", Label.P: "P", Label.AMBIGUOUS: "ambiguous", Label.IGNORE: "unlabelled"}
 
 
 @dataclass(eq=False)
@@ -28,6 +29,7 @@ class Item:
     patient: str | None = None
     split: str | None = None
     label: Label = Label.IGNORE
+    record: tuple[int, int, int] | None = None  # its offset, size and CRC in a foreign shard
     picture: int = 0  # shared with its exact and near duplicates
     look: int = 0  # shared with similar images
     group: int = 0  # shared by all of a patient's images and their duplicates
@@ -52,7 +54,8 @@ class Findings:
         """Stop with all the problems at once, or return the items that have none."""
         if not self.problems:
             return items
-        if not skip:
+        bad = {name for name, _ in self.problems}
+        if not skip or all(item.name in bad for item in items):
             lines = [f"  {name}: {reason}" for name, reason in sorted(self.problems)[:_SHOWN_PROBLEMS]]
             if len(self.problems) > len(lines):
                 lines.append(f"  and {len(self.problems) - len(lines)} more")
@@ -60,7 +63,6 @@ class Findings:
                 "\n".join(["Nothing was packed, because of these files:", *lines])
                 + "\nPut them right, or add skip_bad=true to leave them out and list them in left_out.csv."
             )
-        bad = {name for name, _ in self.problems}
         self.warn(f"Files with problems were left out; left_out.csv lists all {len(bad)}: {some(bad)}.")
         self.left_out += sorted(self.problems)
         return [item for item in items if item.name not in bad]

@@ -6,7 +6,7 @@ from collections import Counter
 from pnpscale.config.pack import PackConfig
 from pnpscale.data.dataset import Label
 from pnpscale.data.files import fold
-from pnpscale.data.items import Findings, Item, some, split_named
+from pnpscale.data.items import LABEL_NAMES, Findings, Item, some, split_named
 from pnpscale.errors import UserError
 
 _UNLABELLED_FOLDERS = {"unlabelled", "unlabeled"}
@@ -75,11 +75,8 @@ def assign_labels(items: list[Item], config: PackConfig, findings: Findings) -> 
     }
     if not by_label[Label.NOT_P]:
         raise UserError(f"No class is left to mean not-P. The classes are: {found}.")
-    words = {Label.P: "P", Label.NOT_P: "not-P", Label.AMBIGUOUS: "ambiguous", Label.IGNORE: "unlabelled"}
-    findings.note(
-        "; ".join(f"{word}: {some(by_label[label], 20)}" for label, word in words.items() if by_label[label])
-        + "."
-    )
+    decided = (f"{LABEL_NAMES[label]}: {some(names, 20)}" for label, names in by_label.items() if names)
+    findings.note(f"Classes are read as {'; '.join(decided)}.")
 
 
 def _varying_folders(items: list[Item]) -> list[list[str]]:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from pnpscale.config.pack import PackConfig
 from pnpscale.data.dataset import Label
-from pnpscale.data.images import open_upright, refusing_damage
+from pnpscale.data.images import is_npy, open_upright, read_npy, refusing_damage
 from pnpscale.data.items import Findings
 from pnpscale.errors import UserError
 
@@ -42,7 +42,7 @@ class MaskEncoding:
         areas = np.zeros((len(Label), size, size), np.float32)
         for label in np.flatnonzero(np.bincount(labels.ravel())):
             region = Image.fromarray((labels == label).astype(np.float32))
-            areas[label] = region.resize((size, size), Image.Resampling.BILINEAR)
+            areas[label] = np.asarray(region.resize((size, size), Image.Resampling.BILINEAR))
         mask = areas.argmax(0).astype(np.uint8)
         if areas[Label.P].any() and not (mask == Label.P).any():
             mask.flat[areas[Label.P].argmax()] = Label.P  # a tiny lesion must not turn into a healthy image
@@ -90,28 +90,23 @@ def decide_encoding(masks: Sequence[MaskSummary], config: PackConfig, findings: 
             )
         findings.note(f"Masks: {len(lossy)} are JPEG or blurred, so values from {threshold} up are P.")
     if exact and not blurred:
-        found = some_values(values)
+        found = _listed(values)
         if positive and not values & set(positive):
-            raise UserError(f"No mask has the value {some_values(set(positive))}. They hold {found}.")
+            raise UserError(f"No mask has the value {_listed(set(positive))}. They hold {found}.")
         if 0 not in values and not positive:
             raise UserError(
                 f"The masks hold {found} and no 0 for background. Name P's values with positive=."
             )
         if not ignore and _VOID not in positive + ambiguous and _has_void(exact, values):
             ignore = [_VOID]
-        meanings = [f"{some_values(set(positive)) or 'every other value but 0'} is P"]
-        meanings[:0] = [
-            f"{some_values(set(chosen))} is {word}"
-            for chosen, word in ((ambiguous, "ambiguous"), (ignore, "ignored"))
-            if chosen
-        ]
-        findings.note(
-            f"Masks hold {found}: {'; '.join(meanings).replace('other ', 'other ' * (len(meanings) > 1))}."
-        )
+        meanings = ((ambiguous, "ambiguous"), (ignore, "ignored"), (positive, "P"))
+        decided = [f"{word}: {_listed(set(chosen))}" for chosen, word in meanings if chosen]
+        decided.append("not-P: the rest" if positive else "not-P: 0; P: the rest")
+        findings.note(f"Masks hold {found}. Read as {'; '.join(decided)}.")
     return MaskEncoding(positive, ambiguous, ignore, blurred, threshold)
 
 
-def some_values(values: set[int]) -> str:
+def _listed(values: set[int]) -> str:
     names = [str(value) if value < _COLOUR else f"#{value - _COLOUR:06x}" for value in sorted(values)]
     return ", ".join(names) if len(names) <= 8 else f"{len(names)} values from {names[0]} to {names[-1]}"
 
@@ -135,25 +130,26 @@ def _parse(text: str) -> int:
 def _read(content: bytes) -> tuple[np.ndarray, bool]:
     """A number per pixel, and whether the file is a JPEG."""
     with refusing_damage():
+        if is_npy(content):
+            array = read_npy(content)
+            return np.rint(array.reshape(array.shape[:2])).astype(np.int32), False
         image = open_upright(content)
         jpeg = image.format in ("JPEG", "MPO")
         if image.mode == "F":
-            return np.rint(image).astype(np.int32), jpeg
+            return np.rint(np.asarray(image)).astype(np.int32), jpeg
+        if image.mode == "1":
+            image = image.convert("L")
         if image.mode == "L" or image.mode.startswith("I"):
             return np.asarray(image).astype(np.int32), jpeg
         colours = np.asarray(image.convert("RGBA")).astype(np.int32)
-    values, visible = _colour_values(colours[..., :3]), colours[..., 3] > 127
+    values, alpha = _colour_values(colours[..., :3]), colours[..., 3]
     if image.mode == "P":
-        # Indices are class numbers, unless an editor has ordered the palette so that black is not 0.
-        indices = np.asarray(image).astype(np.int32)
-        if (
-            indices[values != 0].all()
-            and (not indices.all() or values.all())
-            and (indices[values == 0] == 0).all()
-        ):
-            return indices, jpeg
-    if (colours[..., 3] == 0).any():  # painted on a transparent layer, perhaps in black
-        painted = colours[..., 3] > colours[..., 3].max() // 2
+        # Indices are class numbers, unless an editor has ordered the palette so that 0 is no background.
+        first = (image.getpalette() or [0, 0, 0])[:3]
+        if not any(first) or (first != [255] * 3 and values.all()):
+            return np.asarray(image).astype(np.int32), jpeg
+    if not alpha.all():  # painted on a transparent layer, perhaps in black
+        painted = alpha > alpha.max() // 2
         return np.where(painted, values if values[painted].any() else 255, 0), jpeg
     return values, jpeg
 

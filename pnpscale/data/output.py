@@ -1,7 +1,7 @@
 """Replacing a pack so that `dataset.json` describes a complete one at every moment, on any store.
 
-The new pack is written to a hidden folder in `out`. `dataset.json` then switches to that folder, the files are
-linked or copied to the top, and `dataset.json` switches again.
+The new pack is written to a hidden folder in `out`. `dataset.json` then switches to that folder, the
+files are linked or copied to the top, and `dataset.json` switches again.
 """
 
 import dataclasses

@@ -1,70 +1,140 @@
 """`pack` from end to end: find, read, check, split, write."""
 
+import csv
+import dataclasses
+import io
 import tempfile
-from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
+from upath import UPath
 
 from pnpscale.config.pack import PackConfig
 from pnpscale.data.dataset import SPLITS, Dataset, Label
-from pnpscale.data.duplicates import find_duplicates
+from pnpscale.data.duplicates import mark_duplicates
+from pnpscale.data.files import csv_text
+from pnpscale.data.foreign import index_split
 from pnpscale.data.images import with_channels
-from pnpscale.data.items import Findings
-from pnpscale.data.masks import decide_encoding
+from pnpscale.data.items import LABEL_NAMES, Findings, Item
+from pnpscale.data.masks import MaskEncoding, decide_encoding
 from pnpscale.data.output import check_output, publish, staging
-from pnpscale.data.scan import Spool, load_mask, parallel, scan_images
+from pnpscale.data.scan import Mapper, Scan, Spool, load_mask, parallel, scan_images
+from pnpscale.data.shortcut import probe_shortcut
 from pnpscale.data.sources import find_items
 from pnpscale.data.splits import leave_out_leaks, make_splits
-from pnpscale.data.writer import Sample, write_dataset
-from pnpscale.storage import locate
+from pnpscale.data.writer import PixelStatistics, Sample, write_dataset, write_indexes
+from pnpscale.errors import UserError
+from pnpscale.report.audit import audit_page
+from pnpscale.storage import locate, reaching, write_whole
 
 
 def pack(config: PackConfig) -> Dataset:
+    if config.fold is not None and config.fold >= config.folds:
+        raise UserError(f"fold={config.fold} is not allowed: {config.folds} folds count from 0.")
     out, findings = locate(config.out), Findings()
-    check_output(out)
-    items = find_items(config, findings)
-    with tempfile.TemporaryFile() as spool:
-        pixels, masks = Spool(spool), Spool(spool)
-        with parallel(items, config.workers) as mapper:
-            facts, thumbnails = scan_images(items, config.size, mapper, pixels, findings)
-            items = findings.settle_problems(items, config.skip_bad)
-            if config.task == "segment":
-                encoding = decide_encoding([m for item in items for m in facts[item].masks], config, findings)
-                for item, mask in zip(
-                    items,
-                    mapper(partial(load_mask, encoding, config.size), items, "Reading masks"),
-                    strict=True,
-                ):
-                    masks[item] = mask
-                    item.label = Label.P if (mask == Label.P).any() else Label.NOT_P
-        sets, looks = find_duplicates(
-            [thumbnails[item] for item in items], [facts[item].digest for item in items]
-        )
-        for item, a, b in zip(items, sets.tolist(), looks.tolist()):
-            item.picture, item.look = a, b
-        items = leave_out_leaks(items, findings)
-        make_splits(items, config, findings)
-        coloured = sum(facts[item].coloured for item in items)
-        channels = config.channels or (3 if coloured > 0.01 * len(items) else 1)
-        print(coloured, Counter(Counter(i.group for i in items).values()))
-        order = np.random.default_rng(config.seed).permutation(len(items))
-        members = {split: [items[at] for at in order if items[at].split == split] for split in SPLITS}
-        samples = {
-            split: (
-                Sample(
-                    f"{split}{at:08d}",
-                    with_channels(pixels[item], channels),
-                    item.label,
-                    item.group,
-                    masks[item] if item.masks else None,
-                )
-                for split in [split]
-                for at, item in enumerate(members[split])
+    with reaching(out), tempfile.TemporaryFile() as spool:
+        check_output(out)
+        found = find_items(config, findings)
+        scan = Scan(Spool(spool), Spool(spool), Spool(spool))
+        with parallel(found, config.workers) as mapper:
+            scan_images(found, config.size, mapper, scan, findings)
+            found = findings.settle_problems(found, config.skip_bad)
+            encoding = (
+                _load_masks(found, config, mapper, scan, findings) if config.task == "segment" else None
             )
-            for split in SPLITS
-        }
+        mark_duplicates(found, scan, findings)
+        items = leave_out_leaks(found, findings)
+        make_splits(items, config, findings)
+        channels = config.channels or _choose_channels(items, scan, findings)
+        auc = probe_shortcut(items, scan.pixels, findings) if config.task == "classify" else None
         with staging(out) as folder:
-            dataset = publish(write_dataset(folder, config.task, config.positive, samples), out)
-    print({name: split.labels for name, split in dataset.splits.items()}, channels)
+            if items[0].record:
+                dataset, keys = _index(folder, items, scan, channels, config, encoding)
+            else:
+                dataset, keys = _write(folder, items, scan, channels, config)
+            rows = ((key, item.name, item.split, int(item.label), item.group) for item, key in keys.items())
+            _write_csv(folder / "samples.csv", ("key", "source", "split", "label", "group"), rows)
+            _write_csv(folder / "left_out.csv", ("source", "reason"), findings.left_out)
+            write_whole(
+                folder / "audit.html", audit_page(dataset, found, items, scan, findings, auc).encode()
+            )
+            dataset = publish(dataset, out)
+    for name, split in dataset.splits.items():
+        counts = ", ".join(
+            f"{count} {LABEL_NAMES[Label(at)]}" for at, count in enumerate(split.labels) if count
+        )
+        print(f"{name:<12}{split.samples:>8}  {counts}")
+    print(f"Packed {len(items)} images into {out}. Look at {out / 'audit.html'} before training.")
     return dataset
+
+
+def _load_masks(
+    items: list[Item], config: PackConfig, mapper: Mapper, scan: Scan, findings: Findings
+) -> MaskEncoding:
+    encoding = decide_encoding([mask for item in items for mask in scan.facts[item].masks], config, findings)
+    if several := sum(len(item.masks) > 1 for item in items):
+        findings.note(f"{several} images have several masks; each gets their union.")
+    masks, foreground = mapper(partial(load_mask, encoding, config.size), items, "Reading masks"), 0.0
+    for item, mask in zip(items, masks, strict=True):
+        scan.masks[item] = mask
+        item.label = Label.P if (mask == Label.P).any() else Label.NOT_P
+        foreground += float((mask == Label.P).mean()) / len(items)
+    findings.note(f"{foreground:.1%} of the pixels are P.")
+    if foreground > 0.5:
+        findings.warn("Most pixels are P. If the masks are black on white, give positive=0.")
+    return encoding
+
+
+def _choose_channels(items: list[Item], scan: Scan, findings: Findings) -> int:
+    coloured = sum(scan.facts[item].coloured for item in items)
+    channels = 3 if coloured > 0.01 * len(items) else 1
+    if 0 < coloured < len(items):
+        findings.note(
+            f"{coloured} of the {len(items)} images have colour; all are packed "
+            f"{'in colour' if channels == 3 else 'as gray'}. channels={4 - channels} changes that."
+        )
+    return channels
+
+
+def _samples(keys: dict[Item, str], split: str, scan: Scan, channels: int) -> Iterator[Sample]:
+    for item, key in keys.items():
+        if item.split == split:
+            mask = scan.masks[item] if item.masks else None
+            yield Sample(key, with_channels(scan.pixels[item], channels), item.label, item.group, mask)
+
+
+def _keys(items: list[Item]) -> dict[Item, str]:
+    ordered = sorted(items, key=lambda item: SPLITS.index(str(item.split)))
+    return {item: f"s{number:08d}" for number, item in enumerate(ordered)}
+
+
+def _write(
+    folder: UPath, items: list[Item], scan: Scan, channels: int, config: PackConfig
+) -> tuple[Dataset, dict[Item, str]]:
+    keys = _keys([items[place] for place in np.random.default_rng(config.seed).permutation(len(items))])
+    splits = {split: _samples(keys, split, scan, channels) for split in SPLITS}
+    return write_dataset(folder, config.task, config.positive, splits), keys
+
+
+def _index(
+    folder: UPath,
+    items: list[Item],
+    scan: Scan,
+    channels: int,
+    config: PackConfig,
+    encoding: MaskEncoding | None,
+) -> tuple[Dataset, dict[Item, str]]:
+    keys, statistics = _keys(items), PixelStatistics()
+    for sample in _samples(keys, "train", scan, channels):
+        statistics.add(sample)
+    indexes = {split: index_split([item for item in items if item.split == split]) for split in SPLITS}
+    dataset = write_indexes(folder, config.task, config.positive, statistics.result(), indexes)
+    masks = dataclasses.asdict(encoding) if encoding else None
+    return dataclasses.replace(dataset, foreign=True, mask_encoding=masks), keys
+
+
+def _write_csv(path: UPath, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    text = io.StringIO()
+    csv.writer(text).writerows([header, *([csv_text(str(cell)) for cell in row] for row in rows)])
+    write_whole(path, text.getvalue().encode())

@@ -13,11 +13,20 @@ _IMAGE_WORDS = r"(?:jpeg)?images?|imgs?|inputs?|originals?|raw"
 _BREAK = r"[ _.-]"
 
 
+def is_mask_word(field: str, mask_name: str | None) -> bool:
+    """Whether a WebDataset field such as `mask.png` holds a mask."""
+    return bool(re.fullmatch(_words(mask_name), field.partition(".")[0]))
+
+
+def _words(mask_name: str | None) -> str:
+    return re.escape(fold(mask_name).strip(" _.-/")) if mask_name else _MASK_WORDS
+
+
 def pair_masks(
     files: list[SourceFile], mask_name: str | None
 ) -> tuple[dict[SourceFile, list[SourceFile]], list[SourceFile]]:
     """Each image with its masks, and the masks that belong to no one image."""
-    words = re.escape(fold(mask_name).strip(" _.-/")) if mask_name else _MASK_WORDS
+    words = _words(mask_name)
     mask_folder = re.compile(rf"(?:^|{_BREAK})(?:{words})(?:$|{_BREAK}|tr$|ts$)")
     mask_affix = re.compile(rf"{_BREAK}(?:{words})(?:{_BREAK}*\(?\d+\)?)?$|^(?:{words})(?:{_BREAK}|(?=\d)|$)")
     image_affix = re.compile(rf"{_BREAK}(?:{_IMAGE_WORDS})$|^(?:{_IMAGE_WORDS})(?:{_BREAK}|(?=\d)|$)")

@@ -55,7 +55,7 @@ def guess_patients(items: list[Item], findings: Findings) -> None:
         item.patient = found and f"{item.split or ''}/{found}"
     example, images = counts.most_common(1)[0]
     findings.note(
-        f"Names repeat what looks like a patient id ({images} have '{example}'), so each of {len(counts)} ids "
+        f"Names seem to repeat a patient id ({images} have '{example}'), so each of {len(counts)} ids "
         "stays in one split. Set group= to say otherwise, or group=none."
     )
     if shared := len({item.patient for item in items} - {None}) - len(counts):

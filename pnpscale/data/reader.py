@@ -93,7 +93,9 @@ class SplitReader:
         runs = {}
         with self._cache_lock:
             for run in dict.fromkeys((samples // self._run).tolist()):
-                runs[run] = self._cache.pop(run, None) or self._threads.submit(self._load, run)
+                runs[run] = (
+                    self._cache.pop(run) if run in self._cache else self._threads.submit(self._load, run)
+                )
             self._cache.update(runs)
             # Each lane's current run stays, whatever the budget, or it would be read once per sample.
             while len(self._cache) > max(self._cached_runs, len(samples)):
@@ -158,7 +160,7 @@ class SplitReader:
 
 
 class _DiskCache:
-    """The first runs that fit, in a file without a name. Epochs are shuffled, so eviction would gain nothing."""
+    """The first runs that fit, in a nameless file. Epochs are shuffled, so eviction would gain nothing."""
 
     def __init__(self, run_bytes: int) -> None:
         self._file, self._run_bytes = tempfile.TemporaryFile(), run_bytes  # noqa: SIM115

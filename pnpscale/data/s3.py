@@ -12,7 +12,7 @@ ATTEMPTS = 5  # in a row without a byte of progress
 
 
 def read_range(path: UPath, start: int, end: int) -> bytes:
-    return sync(path.fs.loop, _read_range, path.fs, path.path, start, end)  # type: ignore[attr-defined]
+    return sync(path.fs.loop, _read_range, path.fs, path.path, start, end)
 
 
 async def _read_range(store: S3FileSystem, path: str, start: int, end: int) -> bytes:

@@ -60,17 +60,21 @@ class Spool:
         return pixels
 
 
-def scan_images(
-    items: list[Item], size: int, mapper: Mapper, pixels: Spool, findings: Findings
-) -> tuple[dict[Item, Facts], dict[Item, np.ndarray]]:
-    """The facts and gray thumbnails of the readable items. The others become problems."""
-    facts, thumbnails = {}, {}
+@dataclass(frozen=True)
+class Scan:
+    pixels: Spool  # at the packed size, gray or RGB as the file is
+    thumbnails: Spool
+    masks: Spool
+    facts: dict[Item, Facts] = field(default_factory=dict)
+
+
+def scan_images(items: list[Item], size: int, mapper: Mapper, scan: Scan, findings: Findings) -> None:
+    """Fill `scan` for the readable items. The others become problems."""
     for item, result in zip(items, mapper(partial(_scan, size), items, "Reading images"), strict=True):
         if isinstance(result, str):
             findings.problems.append((item.name, result))
         else:
-            facts[item], pixels[item], thumbnails[item] = result
-    return facts, thumbnails
+            scan.facts[item], scan.pixels[item], scan.thumbnails[item] = result
 
 
 def load_mask(encoding: masks.MaskEncoding, size: int, item: Item) -> np.ndarray:

@@ -9,11 +9,10 @@ from pnpscale.band import cases_needed
 from pnpscale.config.pack import PackConfig
 from pnpscale.data.dataset import SPLITS, Label
 from pnpscale.data.duplicates import linked, numbered
-from pnpscale.data.items import Findings, Item
+from pnpscale.data.items import LABEL_NAMES, Findings, Item
 from pnpscale.errors import UserError
 
 Group = list[Item]
-_NAMES = {Label.NOT_P: "not-P", Label.P: "P"}
 
 
 def leave_out_leaks(items: list[Item], findings: Findings) -> list[Item]:
@@ -68,7 +67,8 @@ def make_splits(items: list[Item], config: PackConfig, findings: Findings) -> No
             if config.fold is not None and split == folded:
                 chosen = set(range(config.fold, len(groups), config.folds))
             else:
-                count = min(math.ceil(fractions[split] * total - 1e-9), len(groups) - 1)
+                spare = len(groups) - (2 if split != "val" and "val" in missing else 1)
+                count = min(math.ceil(fractions[split] * total - 1e-9), spare)
                 chosen = {(2 * place + 1) * len(groups) // (2 * count) for place in range(count)}
             _assign([groups[place] for place in chosen], split)
             groups = [group for place, group in enumerate(groups) if place not in chosen]
@@ -94,7 +94,7 @@ def _strata(items: list[Item], seed: int) -> dict[Label, list[Group]]:
     strata = defaultdict(list)
     for place in np.random.default_rng(seed).permutation(len(listed)):
         labels = sorted({item.label for item in listed[place]})
-        rarest = min(labels, key=lambda label: (label not in _NAMES, frequency[label]))
+        rarest = min(labels, key=lambda label: (label > Label.P, frequency[label]))
         strata[rarest].append(listed[place])
     return {
         label: sorted(members, key=lambda group: (group[0].category or "", len(group)))
@@ -126,7 +126,7 @@ def _check_sizes(items: list[Item], config: PackConfig, findings: Findings) -> N
     cases = Counter(key[:2] for key in {(item.split, item.label, item.group) for item in items})
     needed = cases_needed(config.epsilon, config.delta)
     for label in _certified_labels(config):
-        name = _NAMES[label]
+        name = LABEL_NAMES[label]
         if not cases["train", label]:
             raise UserError(f"No {name} image is left to train on. Check positive=, group= and the splits.")
         if (found := cases["calibration", label]) < needed:

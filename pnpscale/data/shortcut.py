@@ -1,0 +1,45 @@
+"""How well the label can be told from 8×8 thumbnails, in which no lesion is visible."""
+
+import numpy as np
+from PIL import Image
+
+from pnpscale.data.dataset import Label
+from pnpscale.data.items import Findings, Item
+from pnpscale.data.scan import Spool
+
+SUSPICIOUS_AUC = 0.95
+_MOST_IMAGES, _LEAST_PER_CLASS = 10_000, 5
+
+
+def probe_shortcut(items: list[Item], pixels: Spool, findings: Findings) -> float | None:
+    """The AUC of a logistic regression from train on test, or on val if test is too small."""
+    (train, train_labels), *held_out = (
+        _thumbnails(items, split, pixels) for split in ("train", "test", "val")
+    )
+    usable = [pair for pair in held_out if np.bincount(pair[1], minlength=2).min() >= _LEAST_PER_CLASS]
+    if not usable or len(set(train_labels)) < 2:
+        return None
+    # Slow to import, and not needed for masks or unlabelled images.
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.metrics import roc_auc_score
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    model = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=2000)).fit(train, train_labels)
+    auc = float(roc_auc_score(usable[0][1], model.decision_function(usable[0][0])))
+    if auc >= SUSPICIOUS_AUC:
+        findings.warn(
+            f"Possible shortcut: 8×8 thumbnails alone reach an AUC of {auc:.3f}. The classes may differ in "
+            "scanner, site or processing, and then a high score is no evidence of detecting P."
+        )
+    return auc
+
+
+def _thumbnails(items: list[Item], split: str, pixels: Spool) -> tuple[np.ndarray, np.ndarray]:
+    members = [item for item in items if item.split == split and item.label in (Label.NOT_P, Label.P)]
+    chosen = [members[place] for place in np.random.default_rng(0).permutation(len(members))[:_MOST_IMAGES]]
+    pictures = (
+        Image.fromarray(pixels[item].squeeze()).resize((8, 8), Image.Resampling.BOX) for item in chosen
+    )
+    features = [np.asarray(picture.convert("RGB")).ravel() for picture in pictures]
+    return np.array(features, np.float64), np.array([item.label for item in chosen], np.int64)

@@ -1,0 +1,79 @@
+"""`audit.html`: one self-contained page about what `pack` found."""
+
+import base64
+import io
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from pnpscale.data.dataset import SPLITS, Dataset, Label
+from pnpscale.data.duplicates import duplicate_sets, has_conflict
+from pnpscale.data.images import with_channels
+from pnpscale.data.items import LABEL_NAMES, Findings, Item
+from pnpscale.data.scan import Scan
+from pnpscale.data.shortcut import SUSPICIOUS_AUC
+
+_TILE, _PER_CLASS, _CLASSES, _SETS, _PER_SET, _ROWS = 112, 16, 12, 30, 6, 200
+_OVERLAYS = {Label.P: (255, 64, 32), Label.AMBIGUOUS: (255, 210, 0), Label.IGNORE: (40, 130, 255)}
+
+
+def audit_page(
+    dataset: Dataset, found: list[Item], packed: list[Item], scan: Scan, findings: Findings, auc: float | None
+) -> str:
+    """`found` also holds the images that were left out as leaks."""
+    kept = set(packed)
+    classes = defaultdict(list)
+    for place in np.random.default_rng(0).permutation(len(packed)):
+        classes[packed[place].label, packed[place].category or ""].append(packed[place])
+    sets = sorted(duplicate_sets(found), key=lambda members: (set(members) <= kept, -len(members)))
+    conflicts = list(filter(has_conflict, sets))
+    shapes = Counter(scan.facts[item].shape for item in packed)
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    template = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
+    return template.render(
+        dataset=dataset,
+        findings=findings,
+        auc=auc,
+        suspicious_auc=SUSPICIOUS_AUC,
+        images=len(packed),
+        splits=SPLITS,
+        label_names=LABEL_NAMES,
+        groups=Counter(split for split, _ in {(item.split, item.group) for item in packed}),
+        classes=[
+            {
+                "label": label,
+                "name": name,
+                "counts": Counter(item.split for item in members),
+                "members": members,
+            }
+            for (label, name), members in sorted(classes.items())
+        ],
+        shapes=shapes,
+        sides=np.percentile(list(shapes.elements()), [0, 50, 100], axis=0).astype(int),
+        sets=sets,
+        conflicts=conflicts,
+        kept=kept,
+        picture=lambda item: _picture(item, scan, dataset.preprocessing.channels),
+        most={
+            "per_class": _PER_CLASS,
+            "classes": _CLASSES,
+            "sets": _SETS,
+            "per_set": _PER_SET,
+            "rows": _ROWS,
+        },
+    )
+
+
+def _picture(item: Item, scan: Scan, channels: int) -> str:
+    """The packed pixels under their mask, as a data URL."""
+    pixels = with_channels(with_channels(scan.pixels[item], channels), 3).astype(np.float32)
+    if item.masks:
+        mask = scan.masks[item]
+        for label, colour in _OVERLAYS.items():
+            pixels[mask == label] = 0.6 * pixels[mask == label] + 0.4 * np.array(colour)
+    file = io.BytesIO()
+    Image.fromarray(pixels.astype(np.uint8)).resize((_TILE, _TILE)).save(file, "JPEG", quality=88)
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
