@@ -1,1 +1,14 @@
 """Self-sizing models that answer P, not-P or undecided."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pnpscale.model.predictor import Predictor
+    from pnpscale.storage import Location
+
+
+def load(path: "Location", device: str = "auto") -> "Predictor":
+    """Open a saved model from a local path or an fsspec URL."""
+    from pnpscale.model.predictor import Predictor  # here, so that --help does not wait for torch
+
+    return Predictor(path, device)

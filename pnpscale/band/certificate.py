@@ -23,6 +23,12 @@ class ClassScores:
     weights: np.ndarray
     units: int
 
+    @classmethod
+    def of(cls, scores: np.ndarray, groups: np.ndarray | None = None) -> "ClassScores":
+        groups = np.arange(len(scores)) if groups is None else groups
+        _, unit, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        return cls(scores, 1 / sizes[unit], len(sizes))
+
 
 def cases_needed(epsilon: float, delta: float) -> int:
     """The fewest independent cases of each class that can certify ε."""
@@ -43,11 +49,10 @@ def certify(
         raise ValueError("probabilities, labels and groups must be flat and of one length")
     if not ((scores >= 0) & (scores <= 1)).all() or not np.isin(classes, (0, 1)).all():
         raise ValueError("probabilities must lie in [0, 1], and labels must be 0 or 1")
-    sides = []
-    for members in (classes == 0, classes == 1):
-        _, unit, sizes = np.unique(units[members], return_inverse=True, return_counts=True)
-        sides.append(ClassScores(scores[members], 1 / sizes[unit], len(sizes)))
-    return certify_classes(sides[0], sides[1], epsilon, delta)
+    negatives, positives = (
+        ClassScores.of(scores[classes == label], units[classes == label]) for label in (0, 1)
+    )
+    return certify_classes(negatives, positives, epsilon, delta)
 
 
 def certify_classes(negatives: ClassScores, positives: ClassScores, epsilon: float, delta: float) -> Band:
@@ -68,7 +73,7 @@ def _threshold(side: ClassScores, errors_lie: int, epsilon: float, delta: float)
     order = np.argsort(-errors_lie * side.scores, kind="stable")
     # The weight ahead of each score. Ties with it are counted as errors but never are, which is safe.
     errors = np.cumsum(side.weights[order]) - side.weights[order]
-    binary = len(side.scores) == side.units
+    binary = bool((side.weights == 1).all())
     allowed = bisect.bisect(errors, delta, key=lambda error: _p_value(error, side.units, epsilon, binary))
     return float(side.scores[order[max(allowed, 1) - 1]])
 

@@ -19,6 +19,9 @@ class RunConfig:
     dir: str | None = setting(
         None, "Where results go; running again resumes. Default: a new folder in runs/."
     )
+    checkpoint_seconds: float = setting(
+        60.0, "Least time between checkpoints. Every edit writes one too.", least=0
+    )
 
 
 @dataclass

@@ -3,7 +3,6 @@
 import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 KINDS = ("tokenizer", "projection", "gmlp", "attention", "decoder", "head")
 MAX_TOKEN_GRID = 7  # the tokenizer halves the image until its side is at most this
@@ -24,15 +23,20 @@ class Layer:
     follows: str = ""  # for a residual layer: the layer that must be present before this one is started
 
     @property
-    def group_parameters(self) -> int:
+    def group_weights(self) -> int:
+        """The entries of one group's two matrices."""
         expanded = 3 if self.kind == "attention" else max(self.kernel, 1) ** 2
-        return self.group_size * (expanded * self.inputs + self.outputs + (2 if self.kernel else 1)) + 1
+        return self.group_size * (expanded * self.inputs + self.outputs)
+
+    @property
+    def group_parameters(self) -> int:
+        return self.group_weights + self.group_size * (2 if self.kernel else 1) + 1
 
     @property
     def group_flops(self) -> int:
         """Forward cost of one group on one sample."""
         mixing = 2 * self.positions * self.group_size if self.kind == "attention" else 0
-        return 2 * self.positions * (self.group_parameters + mixing)
+        return 2 * self.positions * (self.group_weights + mixing)
 
 
 @dataclass(frozen=True)
@@ -94,13 +98,20 @@ class Architecture:
         return sum(self.count(name) * layer.group_flops for name, layer in self.layers.items())
 
     @property
-    def group_parameters(self) -> int:
-        return sum(self.count(name) * layer.group_parameters for name, layer in self.layers.items())
+    def training_flops(self) -> int:
+        """Forward and backward cost of one sample, as FlopCounterMode counts it. The image needs no gradient."""
+        stem = self.layers["down0"]
+        image_gradient = (
+            2 * stem.positions * stem.kernel**2 * stem.inputs * stem.group_size * self.count("down0")
+        )
+        return 3 * self.flops - image_gradient
+
+    @property
+    def parameters(self) -> int:
+        ungated = self.sides[-1] ** 2 * self.token_width + 1
+        return ungated + sum(self.count(name) * layer.group_parameters for name, layer in self.layers.items())
 
     def with_groups(self, groups: dict[str, list[int]]) -> "Architecture":
         return dataclasses.replace(
             self, groups={name: groups[name] for name in self.layers if groups.get(name)}
         )
-
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)

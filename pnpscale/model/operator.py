@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pnpscale.data.dataset import Preprocessing
 from pnpscale.model.architecture import Architecture
 from pnpscale.model.units import GatedUnit, unit_type
 
@@ -57,6 +58,10 @@ def blank(architecture: Architecture) -> Operator:
         return Operator(architecture)
 
 
+def parameter_shapes(architecture: Architecture) -> dict[str, torch.Size]:
+    return {name: parameter.shape for name, parameter in blank(architecture).named_parameters()}
+
+
 def initial_value(name: str, shape: torch.Size, *seed: int) -> Tensor:
     """A tensor's starting value, which depends on its name and the seed alone."""
     role = name.rpartition(".")[2]
@@ -67,6 +72,7 @@ def initial_value(name: str, shape: torch.Size, *seed: int) -> Tensor:
     return torch.randn(shape, generator=generator) * deviation
 
 
-def normalise(images: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+def normalise(images: Tensor, preprocessing: Preprocessing) -> Tensor:
     """Pixels on the 0-1 scale to the model's input."""
+    mean, std = torch.tensor([preprocessing.mean, preprocessing.std]).to(images.device, non_blocking=True)
     return (images - mean) / std

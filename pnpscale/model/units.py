@@ -43,10 +43,15 @@ class GatedUnit(nn.Module):
         hidden = self.activate(expanded)
         if self.probe:
             hidden = self.probe(expanded, hidden)
-        # Gating the weights gives the same result as gating the features, and they are far fewer.
-        gated = (self.output.unflatten(1, (self.groups, -1)) * self.gate[:, None]).flatten(1)
-        contracted = functional.linear(hidden, gated)
+        # Gating the features or the weights gives one result, so take whichever are fewer.
+        if self.layer.positions > self.layer.outputs:
+            contracted = functional.linear(hidden, self._gated(self.output))
+        else:
+            contracted = functional.linear(self._gated(hidden), self.output)
         return x + contracted if self.layer.residual else contracted
+
+    def _gated(self, tensor: Tensor) -> Tensor:
+        return (tensor.unflatten(-1, (self.groups, -1)) * self.gate[:, None]).flatten(-2)
 
 
 class ConvolutionUnit(GatedUnit):

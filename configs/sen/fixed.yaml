@@ -1,0 +1,2 @@
+# Train at k_max from the start, without edits.
+rule: none

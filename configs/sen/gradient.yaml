@@ -1,0 +1,2 @@
+# Prune the groups on which the loss depends least.
+utility: gradient

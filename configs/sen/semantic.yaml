@@ -1,0 +1,2 @@
+# Prune the groups that respond least to P.
+utility: semantic

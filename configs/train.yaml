@@ -1,0 +1,4 @@
+defaults:
+  - train_schema
+  - sen: semantic
+  - _self_

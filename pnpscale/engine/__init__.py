@@ -1,0 +1,1 @@
+"""The training loop, snapshots and ZeRO. Needs only an initialised `torch.distributed`."""

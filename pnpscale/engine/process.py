@@ -1,0 +1,44 @@
+"""Make this process a rank. Ray workers, tests and benchmarks all start here."""
+
+import contextlib
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+
+import torch
+from torch import distributed
+
+from pnpscale.job import Job
+
+
+def join_and_train(job: Job, rendezvous: str, rank: int, ranks: int, threads: int, gpu: int | None) -> None:
+    with joined(rendezvous, rank, ranks, threads, gpu):
+        from pnpscale.engine.loop import train  # DeepSpeed reads the environment as it is imported
+
+        train(job)
+
+
+@contextlib.contextmanager
+def joined(rendezvous: str, rank: int, ranks: int, threads: int, gpu: int | None) -> Iterator[None]:
+    # DeepSpeed takes LOCAL_RANK as the number of the GPU.
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK=str(rank if gpu is None else gpu))
+    os.environ["DS_ACCELERATOR"] = "cpu" if gpu is None else "cuda"
+    torch.set_num_threads(threads)
+    _reuse_freed_memory()
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
+    distributed.init_process_group("gloo" if gpu is None else "nccl", rendezvous, rank=rank, world_size=ranks)
+    yield
+    # Not after an error: the other ranks would fail too, and their errors would hide the real one.
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
+def _reuse_freed_memory() -> None:
+    """glibc hands each step's activations back to the kernel, and the next step pays to fault them in."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**29)
+        mallopt(mmap_threshold, 2**25)

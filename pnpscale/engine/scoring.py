@@ -1,0 +1,79 @@
+"""A model's outputs on a split, summed over the ranks into what metrics and the band need."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pnpscale import ranks
+from pnpscale.band.certificate import ClassScores
+from pnpscale.band.metrics import auc
+from pnpscale.data.dataset import Label
+from pnpscale.objectives.supervised import sample_losses
+
+CLASSES = (Label.NOT_P, Label.P)
+# Pixels are too many to keep, so they are counted in bins of their logit.
+BINS, BIN_WIDTH = 4096, 1 / 128
+
+Outputs = Iterable[tuple[np.ndarray, Tensor, Tensor]]  # sample numbers, logits, labels
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Negatives and positives: `cases` weighs each image or pixel alike, `units` each independent unit."""
+
+    metrics: dict[str, float | None]
+    cases: list[ClassScores]
+    units: list[ClassScores]
+
+
+def score_images(outputs: Outputs, labels: np.ndarray, groups: np.ndarray) -> Scores:
+    table = torch.zeros(len(labels), 2, dtype=torch.float64)
+    for numbers, logits, batch_labels in outputs:
+        rows = torch.stack([sample_losses(logits, batch_labels).double(), logits.double().sigmoid()], 1)
+        table[numbers] = rows[: len(numbers)].cpu()
+    losses, probabilities = ranks.total(table).numpy().T
+    cases = [ClassScores.of(probabilities[labels == label]) for label in CLASSES]
+    units = [ClassScores.of(probabilities[labels == label], groups[labels == label]) for label in CLASSES]
+    return Scores({"loss": float(losses.mean()), "auc": auc(*cases)}, cases, units)
+
+
+def score_pixels(outputs: Outputs, labels: np.ndarray, groups: np.ndarray, with_bins: bool) -> Scores:
+    """Dice and IoU are means over images, at 0.5. An empty mask scores 1 if the prediction is empty, else 0."""
+    has_class = np.stack([labels != Label.IGNORE, labels == Label.P])
+    images = [ClassScores.of(np.zeros(members.sum()), groups[members]) for members in has_class]
+    image_weights = np.zeros(has_class.shape)
+    image_weights[has_class] = np.concatenate([side.weights for side in images])
+    sums = torch.zeros(3, dtype=torch.float64)
+    bins = torch.zeros(2, len(CLASSES), BINS, dtype=torch.float64)
+    for numbers, logits, masks in outputs:
+        logits, masks = logits[: len(numbers)], masks[: len(numbers)]
+        truth, found = masks == Label.P, (logits >= 0) & (masks <= Label.P)
+        overlap, union = (truth & found).sum((1, 2)), (truth | found).sum((1, 2))
+        dice, iou = (2 * overlap / (union + overlap)).nan_to_num(1), (overlap / union).nan_to_num(1)
+        sums += torch.stack([sample_losses(logits, masks), dice, iou]).double().sum(1).cpu()
+        if with_bins:
+            bins += _binned(logits.cpu(), masks.cpu(), torch.from_numpy(image_weights[:, numbers]))
+    loss, mean_dice, mean_iou = (ranks.total(sums) / len(labels)).tolist()
+    # Each bin is scored at its less favourable edge, so that binning never flatters the band.
+    edges = torch.sigmoid((torch.arange(BINS + 1).double() - BINS // 2) * BIN_WIDTH).numpy()
+    scores = np.append(np.nextafter(edges[1:-1], 0), 1), np.append(0, edges[1:-1])
+    cases, units = (
+        [ClassScores(scores[label], weights[label], images[label].units) for label in CLASSES]
+        for weights in ranks.total(bins).numpy()
+    )
+    return Scores({"loss": loss, "dice": mean_dice, "iou": mean_iou}, cases, units)
+
+
+def _binned(logits: Tensor, masks: Tensor, image_weights: Tensor) -> Tensor:
+    places = ((logits / BIN_WIDTH).floor() + BINS // 2).clamp(0, BINS - 1).long().flatten(1)
+    members = torch.stack([masks.flatten(1) == label for label in CLASSES]).double()
+    counts = (
+        torch.zeros(len(CLASSES), len(places), BINS)
+        .double()
+        .scatter_add_(2, places.expand_as(members), members)
+    )
+    shares = counts / counts.sum(2, keepdim=True).clamp_min(1) * image_weights[..., None]
+    return torch.stack([counts.sum(1), shares.sum(1)])

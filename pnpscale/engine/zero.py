@@ -1,0 +1,123 @@
+"""A DeepSpeed ZeRO engine built from a snapshot, and read back into one. The only importer of DeepSpeed."""
+
+import gc
+from collections.abc import Sequence
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import utils as fragments
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pnpscale import ranks
+from pnpscale.config.train import TrainConfig
+from pnpscale.model.operator import Operator
+from pnpscale.model.snapshot import MOMENTS, ROLES, Snapshot
+from pnpscale.objectives.supervised import sample_losses
+
+# Otherwise DeepSpeed compiles a shared-memory op on CPUs, which takes minutes and needs a compiler.
+deepspeed.ops.__compatible_ops__ = {}
+
+# Adam's step count is shared with new groups; at β2 = 0.999 their first updates would be 6× too large.
+BETAS = (0.9, 0.95)
+BUCKET = 2**24  # elements per collective. DeepSpeed's default allocates 2 GB, whatever the model's size.
+
+
+class Engine:
+    def __init__(self, snapshot: Snapshot, config: TrainConfig, dtype: torch.dtype) -> None:
+        self.architecture, self.step, self.dtype = snapshot.architecture, snapshot.step, dtype
+        self.model = Operator(snapshot.architecture)
+        self._parameters = dict(self.model.named_parameters())
+        self._stage = config.zero.stage
+        # The setters below change only the fp32 master copy, so the module needs its weights first.
+        for name, parameter in self._parameters.items():
+            parameter.data = snapshot.read(name, "value").to("cpu", dtype, copy=True)
+        settings = _settings(config, dtype, min(BUCKET, snapshot.architecture.parameters))
+        if self._stage == 3:  # partitions one tensor at a time, where initialize would move all to the GPU
+            deepspeed.zero.Init(module=self.model, config_dict_or_path=settings, dtype=dtype)
+        # One parameter group: stages 1 and 2 link only the first group's moments.
+        adam = torch.optim.AdamW(
+            self._parameters.values(), betas=BETAS, weight_decay=config.train.weight_decay, fused=True
+        )
+        self._engine, self._optimizer, _, _ = deepspeed.initialize(
+            model=self.model, optimizer=adam, config=settings
+        )
+        self._restore(snapshot)
+
+    def train_step(
+        self, parts: Sequence[tuple[Tensor, Tensor]], batch_size: int, learning_rate: float
+    ) -> Tensor:
+        """One optimizer step on this rank's parts of a batch. Returns their share of the batch's mean loss."""
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+        shares = []
+        for images, labels in parts:
+            loss = sample_losses(self._engine(images.to(self.dtype)), labels).sum() / batch_size
+            self._engine.backward(loss * (ranks.count() * len(parts)))  # undoes DeepSpeed's two averages
+            self._engine.step()
+            shares.append(loss.detach())
+        self.step += 1
+        return torch.stack(shares).sum()
+
+    def snapshot(self) -> Snapshot:
+        """A view of the live engine, good until its next step."""
+
+        def read(name: str, role: str) -> Tensor:
+            if role == "value":
+                return fragments.safe_get_full_fp32_param(self._parameters[name])
+            return fragments.safe_get_full_optimizer_state(self._parameters[name], role)
+
+        return Snapshot(self.architecture, self.step, read)
+
+    def close(self) -> None:
+        self._engine.destroy()
+        del self._engine, self._optimizer, self._parameters, self.model
+        gc.collect()  # the engine is full of cycles, and its memory is needed for the next one
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        adam = self._optimizer.optimizer
+        flats = (
+            self._optimizer.fp32_partitioned_groups_flat
+            if self._stage == 3
+            else adam.param_groups[0]["params"]
+        )
+        for flat in flats:
+            step = torch.tensor(float(snapshot.step), device=flat.device)
+            adam.state[flat] = {"step": step} | {moment: torch.zeros_like(flat) for moment in MOMENTS}
+        if self._stage < 3:
+            self._optimizer._lazy_init_hp_params_optimizer_state()
+        for name, parameter in self._parameters.items():
+            for role in ROLES:
+                self._write(parameter, role, snapshot.read(name, role).to(ranks.device()))
+
+    def _write(self, parameter: nn.Parameter, role: str, whole: Tensor) -> None:
+        set_value, set_moment = fragments.safe_set_full_fp32_param, fragments.safe_set_full_optimizer_state
+        if self._stage == 3:  # its whole-tensor setters fail unless the ranks divide the size
+            set_value, set_moment = (
+                fragments.safe_set_local_fp32_param,
+                fragments.safe_set_local_optimizer_state,
+            )
+            padded = functional.pad(whole.flatten(), (0, -whole.numel() % ranks.count()))
+            whole = padded.chunk(ranks.count())[ranks.rank()]
+        if role == "value":
+            set_value(parameter, whole)
+        else:
+            set_moment(parameter, whole, role)
+
+
+def _settings(config: TrainConfig, dtype: torch.dtype, bucket: int) -> dict[str, Any]:
+    return {
+        "train_micro_batch_size_per_gpu": 1,  # used only for DeepSpeed's throughput log
+        "gradient_accumulation_steps": config.train.accumulation,
+        "gradient_clipping": 1.0,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "zero_optimization": {
+            "stage": config.zero.stage,
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": BUCKET,
+            "stage3_prefetch_bucket_size": bucket,
+            "stage3_max_reuse_distance": BUCKET,
+            "stage3_max_live_parameters": 4 * BUCKET,
+        },
+    }

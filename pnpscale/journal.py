@@ -1,0 +1,50 @@
+"""The JSON-lines files of a run: written by rank 0, followed by the progress display."""
+
+import json
+import time
+from typing import Any
+
+from upath import UPath
+
+from pnpscale.storage import write_whole
+
+FLUSH_SECONDS = 1.0  # appending to an object store rewrites the object
+
+
+class Journal:
+    def __init__(self, path: UPath, resumed_at: int, writes: bool) -> None:
+        """Cuts the file back to the checkpoint's step."""
+        self._path, self._writes, self._flushed = path, writes, 0.0
+        self._pending: list[bytes] = []
+        if writes:
+            kept = [record for record in Follower(path).new_records() if record["step"] <= resumed_at]
+            write_whole(path, b"".join(map(_line, kept)))
+
+    def add(self, **record: Any) -> None:
+        if self._writes:
+            self._pending.append(_line(record))
+            if time.monotonic() - self._flushed > FLUSH_SECONDS:
+                self.flush()
+
+    def flush(self) -> None:
+        if self._pending:
+            with self._path.open("ab") as file:
+                file.write(b"".join(self._pending))
+            self._pending, self._flushed = [], time.monotonic()
+
+
+class Follower:
+    def __init__(self, path: UPath) -> None:
+        self._path, self._offset = path, 0
+
+    def new_records(self) -> list[dict[str, Any]]:
+        if not self._path.exists() or self._path.stat().st_size <= self._offset:
+            return []
+        content = self._path.fs.cat_file(self._path.path, self._offset)
+        whole_lines = content[: content.rfind(b"\n") + 1]
+        self._offset += len(whole_lines)
+        return [json.loads(line) for line in whole_lines.splitlines()]
+
+
+def _line(record: dict[str, Any]) -> bytes:
+    return json.dumps(record).encode() + b"\n"

@@ -1,0 +1,30 @@
+"""A model with its optimizer state, as a lazy mapping that no process needs to hold whole."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pnpscale.model.architecture import Architecture
+from pnpscale.model.operator import initial_value, parameter_shapes
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+ROLES = ("value", *MOMENTS)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    architecture: Architecture
+    step: int  # steps taken: the data cursor, and Adam's count
+    # (parameter name, role) to a whole fp32 tensor. It may be a collective, so all ranks read in one order.
+    read: Callable[[str, str], Tensor]
+
+
+def first_snapshot(architecture: Architecture, seed: int) -> Snapshot:
+    shapes = parameter_shapes(architecture)
+
+    def read(name: str, role: str) -> Tensor:
+        return initial_value(name, shapes[name], seed) if role == "value" else torch.zeros(shapes[name])
+
+    return Snapshot(architecture, 0, read)

@@ -1,0 +1,14 @@
+"""python -m pnpscale.predict"""
+
+from pnpscale.config.cli import run_command
+from pnpscale.config.predict import PredictConfig
+
+
+def main(config: PredictConfig) -> None:
+    from pnpscale.report.predictions import write_predictions
+
+    write_predictions(config)
+
+
+if __name__ == "__main__":
+    run_command("predict", PredictConfig, main)

@@ -1,0 +1,34 @@
+"""What the ranks do together. Every rank must make the same calls in the same order."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+Value = TypeVar("Value")
+
+rank = distributed.get_rank
+count = distributed.get_world_size
+
+
+def device() -> torch.device:
+    on_gpu = distributed.get_backend() == "nccl"
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def total(tensor: Tensor) -> Tensor:
+    summed = tensor.to(device(), copy=True)
+    distributed.all_reduce(summed)
+    return summed.cpu()
+
+
+def gather(value: Value) -> list[Value]:
+    values: list[Any] = [None] * count()
+    distributed.all_gather_object(values, value)
+    return values
+
+
+def require_agreement(value: object, what: str) -> None:
+    values = gather(value)
+    if any(other != values[0] for other in values):
+        raise RuntimeError(f"The ranks disagree on {what}: {values}")

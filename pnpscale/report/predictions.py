@@ -1,0 +1,63 @@
+"""The `predict` command: a row per image, and a mask for a segmentation model."""
+
+import csv
+import io
+import sys
+from collections import Counter
+from pathlib import PurePosixPath
+
+from PIL import Image
+from upath import UPath
+
+from pnpscale.config.predict import PredictConfig
+from pnpscale.data.files import SourceFile, csv_text, fold, list_images
+from pnpscale.errors import UserError
+from pnpscale.model.predictor import Predictor
+from pnpscale.storage import locate
+
+
+def write_predictions(config: PredictConfig) -> None:
+    predictor, out = Predictor(config.model, config.device), locate(config.out)
+    files, masks = list_images(config.source), {}
+    if predictor.description.architecture.task == "segment":
+        files = _without_earlier_masks(files, out)
+        masks = _mask_paths(files, out / "masks")
+    out.mkdir(parents=True, exist_ok=True)
+    partial, decisions = out / "predictions.csv.partial", Counter[str]()
+    with partial.open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(["source", "probability", "decision"])
+        for answer in predictor.stream(files):
+            table.writerow([csv_text(answer.source), answer.probability, answer.decision])
+            decisions[answer.decision] += 1
+            if answer.error:
+                print(f"warning: {answer.source}: {answer.error}", file=sys.stderr)
+            if answer.mask is not None:
+                png = io.BytesIO()
+                Image.fromarray(answer.mask).save(png, "PNG", compress_level=1)
+                masks[answer.source].parent.mkdir(parents=True, exist_ok=True)
+                masks[answer.source].write_bytes(png.getvalue())
+    if set(decisions) == {"unreadable"}:
+        raise UserError(f"None of the images in {config.source} could be read.")
+    partial.fs.mv(partial.path, (out / "predictions.csv").path)
+    counts = ", ".join(f"{count:,} {decision}" for decision, count in decisions.most_common())
+    print(f"{counts}: {out / 'predictions.csv'}")
+    if not predictor.band.certified:
+        print("This model's band is not certified: it had too few calibration cases.")
+
+
+def _without_earlier_masks(files: list[SourceFile], out: UPath) -> list[SourceFile]:
+    folder = out / "masks"
+    if folder.exists() and not any(out.glob("predictions.csv*")):
+        raise UserError(f"{folder} was not written by predict, and would be overwritten. Choose another out.")
+    return [file for file in files if not str(file.path).startswith(f"{folder}/")]
+
+
+def _mask_paths(files: list[SourceFile], folder: UPath) -> dict[str, UPath]:
+    """`a.jpg` gets `a.png`. Where `a.jpg` and `a.tif` would then collide, each keeps its whole name."""
+    names = {file.name: PurePosixPath(file.name.lstrip("/")) for file in files}
+    uses = Counter(fold(str(name)) for path in names.values() for name in (path.with_suffix(""), path))
+    return {
+        name: folder / f"{path if uses[fold(str(path.with_suffix('')))] > 1 else path.with_suffix('')}.png"
+        for name, path in names.items()
+    }

@@ -1,0 +1,68 @@
+"""The one display of a running job, drawn from its journals."""
+
+import itertools
+from typing import Any, Self, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from pnpscale.job import Job
+from pnpscale.journal import Follower
+
+PLAIN_LINES = 10  # in a whole run, where the output is not a terminal
+
+
+class Display:
+    def __init__(self, job: Job, terminal: TextIO) -> None:
+        self._job = job
+        self._console = Console(file=terminal, markup=False, highlight=False, soft_wrap=True)
+        columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
+        self._bar = Progress(
+            *columns,
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=2,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting workers", total=job.steps)
+        self._metrics, self._edits = (
+            Follower(job.folder / "metrics.jsonl"),
+            Follower(job.folder / "edits.jsonl"),
+        )
+        self._latest: dict[str, Any] = {}
+        self._lines = 0
+
+    def __enter__(self) -> Self:
+        job = self._job
+        self._console.print(
+            f"Training to {job.task} on {job.dataset.splits['train'].samples:,} samples: "
+            f"{job.steps:,} steps of {job.batch_size}, in {job.folder}"
+        )
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def update(self) -> None:
+        for record in self._metrics.new_records():
+            self._latest |= record
+        if self._latest:
+            step = self._latest["step"]
+            shown = (
+                name
+                for name in ("loss", "val_loss", "val_auc", "val_dice")
+                if self._latest.get(name) is not None
+            )
+            text = "  ".join(f"{name.replace('_', ' ')} {self._latest[name]:.3f}" for name in shown)
+            self._bar.update(self._task, completed=step, description=text)
+            if self._bar.disable and (lines := step * PLAIN_LINES // self._job.steps) > self._lines:
+                self._lines = lines
+                self._console.print(f"step {step:>6}  {text}")
+        made = (edit for edit in self._edits.new_records() if edit["action"] != "skip")
+        for (step, action), edits in itertools.groupby(made, lambda edit: (edit["step"], edit["action"])):
+            sign = "+" if action == "grow" else "-"
+            layers = ", ".join(f"{edit['layer']} {sign}{len(edit['groups'])}" for edit in edits)
+            self._console.print(f"step {step:>6}  {action} {layers}")

@@ -1,0 +1,1 @@
+"""Self-evolving networks: utilities, the GateManager, and edits."""

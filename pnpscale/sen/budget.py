@@ -1,0 +1,54 @@
+"""How large each layer starts and may become, and where new groups buy most."""
+
+from collections.abc import Mapping
+
+from pnpscale.config.train import SenConfig
+from pnpscale.model.architecture import Architecture
+
+
+def limit(config: SenConfig, architecture: Architecture, name: str) -> int:
+    layer = architecture.layers[name]
+    return max(config.k_max_by_kind.get(layer.kind, config.k_max), 0 if layer.residual else 1)
+
+
+def evolving(config: SenConfig, architecture: Architecture) -> list[str]:
+    return [
+        name
+        for name, layer in architecture.layers.items()
+        if config.rule != "none" and layer.kind in config.kinds
+    ]
+
+
+def starting_architecture(config: SenConfig, empty: Architecture) -> Architecture:
+    """Layers that evolve start at `k_start`, with one GMLP-attention block; the others at their limit."""
+    counts = {name: limit(config, empty, name) for name in empty.layers}
+    for name in evolving(config, empty):
+        deeper = empty.layers[name].residual and empty.layers[name].follows.startswith(("gmlp", "attention"))
+        counts[name] = 0 if deeper else min(config.k_start, counts[name])
+    return empty.with_groups({name: list(range(count)) for name, count in counts.items()})
+
+
+def obstacle(config: SenConfig, architecture: Architecture, name: str) -> str:
+    """Why the layer cannot take one more group, or nothing if it can."""
+    layer = architecture.layers[name]
+    if architecture.count(name) >= limit(config, architecture, name):
+        return "at k_max"
+    if config.max_parameters and architecture.parameters + layer.group_parameters > config.max_parameters:
+        return "at the parameter budget"
+    if config.max_flops and architecture.flops + layer.group_flops > config.max_flops:
+        return "at the FLOP budget"
+    return ""
+
+
+def gain_per_flop(
+    before: Architecture, now: Architecture, name: str, importance: Mapping[str, float]
+) -> float:
+    """The estimated worth of a layer's next group, from the mean importance of the groups it had `before`.
+
+    A group's importance falls about as 1/k² with the number k of groups that share the work. A layer that
+    is absent is judged as an extension of the layer that it follows.
+    """
+    layer = now.layers[name]
+    source = name if before.count(name) else layer.follows
+    groups = now.count(name) + (0 if source == name else before.count(source))
+    return importance[source] * (before.count(source) / (groups + 1)) ** 2 / layer.group_flops

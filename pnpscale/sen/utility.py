@@ -1,0 +1,128 @@
+"""How much each group matters, pooled over validation batches and ranks."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pnpscale import ranks
+from pnpscale.data.dataset import Label
+from pnpscale.model.operator import Operator
+from pnpscale.model.units import GatedUnit, Probe
+from pnpscale.objectives.supervised import sample_losses
+
+ACTIVE_ABOVE = 0.01  # of the layer's strongest gated output
+IMPLIES_P_ABOVE = 1.2  # times its response to the background
+
+
+@dataclass(frozen=True)
+class Utilities:
+    """One value per group of a layer. `semantic` and `gradient` have a mean magnitude of 1."""
+
+    semantic: np.ndarray
+    gradient: np.ndarray
+    active: np.ndarray
+    implies_p: np.ndarray
+    importance: np.ndarray  # Fisher information of the gate, which is comparable between layers
+
+
+def measure_utilities(
+    model: Operator, batches: Iterable[tuple[Tensor, Tensor]], lambda_bg: float
+) -> dict[str, Utilities]:
+    sums: dict[str, Tensor] = {}
+    seen: dict[str, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def record(name: str, expanded: Tensor, hidden: Tensor) -> Tensor:
+        seen[name] = expanded.detach(), hidden, model.units[name].gate.detach().clone()
+        return hidden
+
+    with probed(model, {name: partial(record, name) for name in model.units}):
+        for images, labels in batches:
+            loss = sample_losses(model(images), labels).sum()
+            gradients = torch.autograd.grad(loss, [hidden for _, hidden, _ in seen.values()])
+            for name, gradient in zip(seen, gradients, strict=True):
+                sums[name] = sums.get(name, 0) + _sums(model.units[name], *seen[name], gradient, labels)
+    pooled = ranks.total(torch.cat(list(sums.values()), 1)).split([len(part.T) for part in sums.values()], 1)
+    return {name: _utilities(part.numpy(), lambda_bg) for name, part in zip(sums, pooled, strict=True)}
+
+
+@contextmanager
+def silenced(model: Operator, groups: Mapping[str, list[int]]) -> Iterator[None]:
+    """Run the model as if these groups had been pruned."""
+
+    def silence(name: str, _: Tensor, hidden: Tensor) -> Tensor:
+        keep = hidden.new_tensor([group not in groups[name] for group in model.architecture.groups[name]])
+        return hidden * keep.repeat_interleave(model.units[name].layer.group_size)
+
+    with probed(model, {name: partial(silence, name) for name in groups}):
+        yield
+
+
+@contextmanager
+def probed(model: Operator, probes: Mapping[str, Probe]) -> Iterator[None]:
+    for name, probe in probes.items():
+        model.units[name].probe = probe
+    try:
+        yield
+    finally:
+        for name in probes:
+            model.units[name].probe = None
+
+
+@torch.no_grad()
+def _sums(
+    unit: GatedUnit, expanded: Tensor, hidden: Tensor, gate: Tensor, gradient: Tensor, labels: Tensor
+) -> Tensor:
+    """Eight rows of sums over the batch, with a column per group; `_utilities` names them."""
+    shape = len(labels), -1, unit.groups, unit.layer.group_size
+    # Normalising each image would nearly equalise |A|, so a convolution is measured before that.
+    activation = (expanded if unit.layer.kernel else hidden).float().reshape(shape)
+    hidden, gradient = hidden.float().reshape(shape), gradient.float().reshape(shape)
+    magnitude = activation.abs().mean(3)
+    foreground, background = (
+        _coverage(labels == label, magnitude.shape[1]) for label in (Label.P, Label.NOT_P)
+    )
+    counted = foreground + background
+    gate_gradient = (hidden * gradient).sum((1, 3))
+    rows = [
+        (magnitude * foreground).sum(1),
+        foreground.sum(1),
+        (magnitude * background).sum(1),
+        background.sum(1),
+        (activation.square().mean(3) * counted).sum(1),
+        (hidden.square().mean(3) * counted).sum(1) * gate.float().square(),
+        gate_gradient.abs(),
+        gate_gradient.square(),
+    ]
+    return torch.stack(torch.broadcast_tensors(*rows)).double().sum(1)
+
+
+def _coverage(members: Tensor, positions: int) -> Tensor:
+    """How much of each position is in the class, as samples × positions × 1."""
+    if members.ndim == 1:
+        return members.float()[:, None, None].expand(-1, positions, 1)
+    return functional.adaptive_avg_pool2d(members.float(), round(positions**0.5)).flatten(1)[..., None]
+
+
+def _utilities(sums: np.ndarray, lambda_bg: float) -> Utilities:
+    on_foreground, foreground, on_background, background, energy, gated_energy, gradient, fisher = sums
+    rms = np.sqrt(_ratio(energy, foreground + background))
+    on_foreground, on_background = _ratio(on_foreground, foreground), _ratio(on_background, background)
+    active = gated_energy > ACTIVE_ABOVE**2 * gated_energy.max()
+    semantic = _ratio(on_foreground - lambda_bg * on_background, rms) * active
+    return Utilities(
+        semantic=_ratio(semantic, np.abs(semantic).mean()),
+        gradient=_ratio(gradient, gradient.mean()),
+        active=active,
+        implies_p=active & (on_foreground > IMPLIES_P_ABOVE * on_background),
+        importance=fisher,
+    )
+
+
+def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    return top / np.maximum(bottom, 1e-30)

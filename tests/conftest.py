@@ -1,0 +1,24 @@
+import pytest
+
+from pnpscale.data.phantoms import pack_phantoms
+from pnpscale.storage import locate
+from tests.harness import Ranks
+
+
+@pytest.fixture(scope="session")
+def phantoms(tmp_path_factory):
+    # Odd counts, so that no split divides evenly into ranks or batches.
+    counts = {"train": 301, "val": 45, "calibration": 181, "test": 33}
+    return pack_phantoms(locate(tmp_path_factory.mktemp("phantoms")), counts).root
+
+
+@pytest.fixture(scope="session")
+def one_rank(tmp_path_factory):
+    with Ranks(1, tmp_path_factory.mktemp("ranks")) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="session")
+def two_ranks(tmp_path_factory):
+    with Ranks(2, tmp_path_factory.mktemp("ranks")) as ranks:
+        yield ranks

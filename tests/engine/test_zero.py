@@ -1,0 +1,133 @@
+import numpy as np
+import pytest
+import torch
+
+from pnpscale import ranks
+from pnpscale.data.order import share
+from pnpscale.engine import checkpoints
+from pnpscale.model.snapshot import MOMENTS, ROLES, Snapshot, first_snapshot
+from pnpscale.objectives.supervised import sample_losses
+from pnpscale.sen.edits import edited
+from tests.harness import architecture, config, model_of, random_batch, tensors
+from tests.sen.test_edits import random_edits
+
+pytestmark = pytest.mark.slow
+BATCH, RATE = 6, 1e-3
+
+
+def steps(engine, count):
+    for _ in range(count):
+        images, labels = random_batch(engine.architecture, BATCH, engine.step)
+        mine = share(BATCH, ranks.rank(), ranks.count())
+        engine.train_step([(images[mine].to(ranks.device()), labels[mine].to(ranks.device()))], BATCH, RATE)
+
+
+def state(snapshot):
+    return {
+        (name, role): tensor.numpy() for role in ROLES for name, tensor in tensors(snapshot, role).items()
+    }
+
+
+def through_edits(start, plans, stage, dtype=torch.float32):
+    """Two steps around each plan. A plan of None has no barrier."""
+    from pnpscale.engine.zero import Engine
+
+    settings = config(f"zero.stage={stage}")
+    engine = Engine(first_snapshot(start, 0), settings, dtype)
+    for plan in plans:
+        steps(engine, 2)
+        if plan is not None:
+            snapshot = checkpoints.spread(edited(engine.snapshot(), plan, 0))
+            engine.close()
+            engine = Engine(snapshot, settings, dtype)
+    steps(engine, 2)
+    result = state(engine.snapshot())
+    engine.close()
+    return result
+
+
+def plain_steps(snapshot):
+    model = model_of(snapshot)
+    adam = torch.optim.AdamW(model.parameters(), RATE, (0.9, 0.95), weight_decay=config().train.weight_decay)
+    named = dict(model.named_parameters())
+    for name, parameter in named.items():
+        moments = {moment: snapshot.read(name, moment).clone() for moment in MOMENTS}
+        adam.state[parameter] = {"step": torch.tensor(float(snapshot.step)), **moments}
+    for step in range(snapshot.step, snapshot.step + 2):
+        images, labels = random_batch(snapshot.architecture, BATCH, step)
+        adam.zero_grad()
+        sample_losses(model(images), labels).mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        adam.step()
+
+    def read(name, role):
+        return named[name].detach() if role == "value" else adam.state[named[name]][role]
+
+    return Snapshot(snapshot.architecture, snapshot.step + 2, read)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_an_empty_edit_is_bit_identical_to_none(two_ranks, stage, dtype):
+    rebuilt, untouched = (
+        two_ranks.run(through_edits, architecture(), [plan], stage, dtype)[0] for plan in ([], None)
+    )
+    assert rebuilt.keys() == untouched.keys()
+    for key in rebuilt:
+        np.testing.assert_array_equal(rebuilt[key], untouched[key], err_msg=str(key))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_edits_under_zero_match_plain_adamw(two_ranks, seed):
+    start = architecture(["classify", "segment"][seed % 2])
+    plans = random_edits(start, np.random.default_rng(seed), 3)
+    expected = plain_steps(first_snapshot(start, 0))
+    for plan in plans:
+        expected = plain_steps(edited(expected, plan, 0))
+    for actual in two_ranks.run(through_edits, start, plans, 1 + seed % 3):
+        assert actual.keys() == state(expected).keys()
+        for key, tensor in state(expected).items():
+            np.testing.assert_allclose(actual[key], tensor, atol=5e-5, err_msg=str(key))
+
+
+def moments_across_a_barrier(plan, stage):
+    from pnpscale.engine.zero import Engine
+
+    settings = config(f"zero.stage={stage}")
+    engine = Engine(first_snapshot(architecture(k_start=3), 0), settings, torch.float32)
+    steps(engine, 3)
+    before = state(engine.snapshot())
+    snapshot = checkpoints.spread(edited(engine.snapshot(), plan, 0))
+    engine.close()
+    engine = Engine(snapshot, settings, torch.float32)
+    after, held = state(engine.snapshot()), sum(tensor.numel() for tensor in snapshot.held.values())
+    engine.close()
+    return before, after, held / (3 * snapshot.architecture.parameters)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_survivors_keep_their_moments_exactly_and_no_rank_holds_them_all(two_ranks, stage):
+    from pnpscale.sen.edits import Edit
+
+    plan = [Edit("gmlp0", "prune", [1], ""), Edit("gmlp0", "grow", [7, 8], "")]
+    for before, after, held in two_ranks.run(moments_across_a_barrier, plan, stage):
+        assert 0.4 < held < 0.6
+        survivors = np.r_[0:10, 20:30]
+        for role in ROLES:
+            assert before["gmlp0.weight", role][survivors].all()
+            np.testing.assert_array_equal(
+                after["gmlp0.weight", role][:20], before["gmlp0.weight", role][survivors]
+            )
+            np.testing.assert_array_equal(
+                after["gmlp0.output", role][:, :20], before["gmlp0.output", role][:, survivors]
+            )
+            np.testing.assert_array_equal(after["down0.weight", role], before["down0.weight", role])
+
+
+def disagree():
+    ranks.require_agreement(ranks.rank(), "the plan")
+
+
+def test_ranks_that_disagree_stop(two_ranks):
+    with pytest.raises(RuntimeError, match="disagree on the plan"):
+        two_ranks.run(disagree)

@@ -1,0 +1,120 @@
+"""Real ranks without Ray, and small models and jobs to give them."""
+
+import json
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+from pnpscale.config.cli import parse
+from pnpscale.config.train import SenConfig, TrainConfig
+from pnpscale.engine.process import joined
+from pnpscale.job import prepare
+from pnpscale.model.architecture import Architecture
+from pnpscale.model.operator import Operator, parameter_shapes
+from pnpscale.sen.budget import starting_architecture
+
+SMALL = [
+    "model.stem_width=6",
+    "model.token_width=20",
+    "train.batch_size=13",
+    "precision=fp32",
+    "train.log_every=1",
+]
+# Every validation is a plateau and no prune is refused, so that a short run makes both kinds of edit.
+EAGER = [
+    "sen.min_gain=1",
+    "sen.patience=1",
+    "sen.prune_below=0.95",
+    "sen.prune_tolerance=9",
+    "sen.interval=4",
+]
+_group = None
+
+
+class Ranks:
+    """Processes that stay in one process group, since importing DeepSpeed takes longer than most tests."""
+
+    def __init__(self, count, folder, gpu=None):
+        context = multiprocessing.get_context("spawn")
+        self.pools = [
+            ProcessPoolExecutor(1, context, _join, (f"file://{folder}/rendezvous", rank, count, 1, gpu))
+            for rank in range(count)
+        ]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for pool in self.pools:
+            for process in pool._processes.values():
+                process.kill()
+            pool.shutdown()
+
+    def run(self, function, *arguments):
+        """Call `function` on every rank, and return their results."""
+        futures = [pool.submit(function, *arguments) for pool in self.pools]
+        return [future.result(timeout=300) for future in futures]
+
+    def train(self, data, folder, *arguments):
+        self.run(_train, job(data, folder, *arguments))
+        return folder
+
+
+def _join(*arguments):
+    global _group
+    _group = joined(*arguments)
+    _group.__enter__()
+
+
+def _train(job):
+    from pnpscale.engine.loop import train
+
+    train(job)
+
+
+def config(*arguments):
+    return parse("train", TrainConfig, [*SMALL, *arguments])
+
+
+def job(data, folder, *arguments):
+    return prepare(config(f"data.path={data}", f"run.dir={folder}", *arguments), time.time())
+
+
+def architecture(task="classify", size=20, channels=1, **sen):
+    return starting_architecture(SenConfig(**sen), Architecture(task, size, channels, 6, 20, 2))
+
+
+def tensors(snapshot, role="value"):
+    return {name: snapshot.read(name, role).cpu().clone() for name in parameter_shapes(snapshot.architecture)}
+
+
+def model_of(snapshot):
+    model = Operator(snapshot.architecture)
+    model.load_state_dict(tensors(snapshot))
+    return model
+
+
+def random_batch(shape, count, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    images = torch.randn(count, shape.size, shape.size, shape.channels, generator=generator)
+    labels = torch.randint(2, images.shape[: 1 if shape.task == "classify" else 3], generator=generator)
+    return images, labels.byte()
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def losses(folder):
+    return [line["loss"] for line in lines(folder / "metrics.jsonl")]
+
+
+def edits_made(folder):
+    made = (edit for edit in lines(folder / "edits.jsonl") if edit["action"] != "skip")
+    return [(edit["step"], edit["layer"], edit["action"], edit["groups"]) for edit in made]
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
