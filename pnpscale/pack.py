@@ -1,5 +1,7 @@
 """python -m pnpscale.pack: a user's images and labels to audited shards."""
 
+import sys
+
 from pnpscale.config.cli import run_command
 from pnpscale.config.pack import PackConfig
 
@@ -11,4 +13,6 @@ def main(config: PackConfig) -> None:
 
 
 if __name__ == "__main__":
+    # Messages hold the user's file names, whatever the locale.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     run_command("pack", PackConfig, main)

@@ -94,7 +94,7 @@ def without_suffix(name: str) -> str:
 
 def fold(text: str) -> str:
     """The form in which names are compared. macOS stores accents decomposed, and spreadsheets do not."""
-    return unicodedata.normalize("NFC", text).strip().casefold()
+    return unicodedata.normalize("NFKC", text).strip().casefold()
 
 
 def csv_text(text: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -68,6 +69,7 @@ class Findings:
         return [item for item in items if item.name not in bad]
 
 
+@lru_cache(maxsize=4096)
 def split_named(text: str) -> str | None:
     """The split that a folder, file or cell names, as in `Training`, `seg_test` or `train2017`."""
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", text).lower())

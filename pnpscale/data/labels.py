@@ -17,13 +17,12 @@ def label_key(text: str) -> str:
     return re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", fold(text))
 
 
-def splits_from_folders(items: list[Item], config: PackConfig) -> None:
-    classes = set(map(label_key, config.positive + config.ambiguous + config.ignore))
+def splits_from_folders(items: list[Item]) -> None:
     folders = _varying_folders(items)
-    # `test_positive` beside `test_negative` are classes: real splits differ.
-    splits = {name: split_named(name) for path in folders for name in path if label_key(name) not in classes}
+    splits = {name: split_named(name) for name in {name for path in folders for name in path}}
     found = [next(filter(None, map(splits.get, path)), None) for path in folders]
-    if len(set(found)) > 1:
+    # `test_positive` beside `test_negative`, or `valid` beside `invalid`, are classes.
+    if len(set(found)) > 1 and {"train", "test"} & set(found):
         for item, split in zip(items, found, strict=True):
             item.split = item.split or split
 
@@ -31,8 +30,9 @@ def splits_from_folders(items: list[Item], config: PackConfig) -> None:
 def classes_from_folders(items: list[Item], positive: list[str]) -> list[str | None]:
     """Each item's folder at the depth where `positive` occurs, or else at the first depth that varies."""
     wanted = set(map(label_key, positive))
+    in_one_name = any(map(split_named, positive))  # as in `train_ill`
     paths = [
-        [name for name in path if not (item.split and split_named(name) == item.split)]
+        [name for name in path if in_one_name or not item.split or split_named(name) != item.split]
         for item, path in zip(items, _varying_folders(items), strict=True)
     ]
     depths = Counter(at for path in paths for at, name in enumerate(path) if label_key(name) in wanted)

@@ -25,7 +25,7 @@ def find_items(config: PackConfig, findings: Findings) -> list[Item]:
     if not items:
         findings.settle_problems(items, skip=False)
         raise UserError(f"{config.source} holds no samples.")
-    splits_from_folders(items, config)
+    splits_from_folders(items)
     unlabelled = config.labels == ["none"]
     classify = config.task == "classify" and not unlabelled
     folders = classes_from_folders(items, config.positive) if not rows else []

@@ -117,7 +117,8 @@ def _calibration_fraction(strata: dict[Label, list[Group]], config: PackConfig) 
     """Thrice the least that certifies, within 5-10%; up to 25% if only that reaches the least."""
     if config.calibration_fraction is not None:
         return config.calibration_fraction
-    rarest = min(len(strata.get(label, ())) for label in _certified_labels(config))
+    labels = [{item.label for item in group} for groups in strata.values() for group in groups]
+    rarest = min(sum(label in found for found in labels) for label in _certified_labels(config))
     least = cases_needed(config.epsilon, config.delta) / max(rarest, 1)
     return least if 0.1 < least <= 0.25 else min(max(3 * least, 0.05), 0.1)
 

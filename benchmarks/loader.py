@@ -1,0 +1,123 @@
+"""Augmented samples per core-second: pnpscale's loader beside the usual webdataset pipeline.
+
+usage: python benchmarks/loader.py DATA_FOLDER
+
+The peer decodes a JPEG with Pillow and applies torchvision's affine transform and colour jitter to each
+sample, keeping gray images gray. It runs on the source files, and on files resized beforehand, which is its
+best case. Our memory cache is off, so every sample is read from its shard and checked.
+"""
+
+import contextlib
+import io
+import itertools
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import webdataset
+from PIL import Image
+from torchvision.transforms import v2
+
+from pnpscale.config.pack import PackConfig
+from pnpscale.config.train import AugmentConfig
+from pnpscale.data import reader
+from pnpscale.data.batches import training_batches
+from pnpscale.data.dataset import Dataset
+from pnpscale.data.files import list_images
+from pnpscale.data.order import training_samples
+from pnpscale.data.packing import pack
+
+SETS = {"pneumonia.zip": ["PNEUMONIA"], "retinopathy_idrid.zip": ["2", "3", "4"]}
+BATCH, ROUNDS = 32, 5
+STEPS = {64: 160, 224: 32}  # per round; whole runs of 32, which is how often our lanes read
+AUGMENT = AugmentConfig()
+
+
+def ours(dataset: Dataset) -> Iterator[object]:
+    return training_batches(
+        reader.SplitReader(dataset, "train", False),
+        range(10**9),
+        batch_size=BATCH,
+        seed=0,
+        slots=slice(None),
+        augmentation=AUGMENT,
+        size=dataset.preprocessing.size,
+        device=torch.device("cpu"),
+    )
+
+
+def ours_without_augmentation(dataset: Dataset) -> Iterator[object]:
+    split = reader.SplitReader(dataset, "train", False)
+    return split.stream(training_samples(len(split), BATCH, 0, step) for step in itertools.count())
+
+
+def peer(source: str, shard: Path, size: int, mode: str, resized: bool) -> Iterator[object]:
+    with webdataset.TarWriter(str(shard)) as writer:
+        for number, file in enumerate(list_images(source)):
+            content = file.read()
+            if resized:
+                smaller = io.BytesIO()
+                image = Image.open(io.BytesIO(content)).convert(mode)
+                image.resize((size, size)).save(smaller, "JPEG", quality=90)
+                content = smaller.getvalue()
+            writer.write({"__key__": str(number), "jpg": content, "cls": number % 2})
+    zoom = (1 / (1 + AUGMENT.zoom), 1 + AUGMENT.zoom)
+    transform = v2.Compose(
+        [
+            *([] if resized else [v2.Resize((size, size))]),
+            v2.RandomAffine(
+                AUGMENT.rotation, (AUGMENT.shift,) * 2, zoom, None, v2.InterpolationMode.BILINEAR
+            ),
+            v2.ColorJitter(brightness=AUGMENT.intensity, contrast=AUGMENT.intensity),
+            v2.PILToTensor(),
+        ]
+    )
+    samples = webdataset.WebDataset(str(shard), shardshuffle=False).shuffle(1000).decode(f"pil{mode.lower()}")
+    batches = samples.to_tuple("jpg", "cls").map_tuple(transform, int).batched(BATCH, partial=False)
+    while True:
+        for images, labels in batches:
+            yield images / 255, labels
+
+
+def rate(batches: Iterator[object], steps: int) -> float:
+    start = time.process_time()  # of all threads
+    for _ in range(steps):
+        next(batches)
+    return steps * BATCH / (time.process_time() - start)
+
+
+def compare(source: str, positive: list[str], size: int, scratch: Path) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        dataset = pack(PackConfig(source, str(scratch / "pack"), positive=positive, size=size))
+    mode = "L" if dataset.preprocessing.channels == 1 else "RGB"
+    loaders = [
+        ours_without_augmentation(dataset),
+        ours(dataset),
+        peer(source, scratch / "source.tar", size, mode, resized=False),
+        peer(source, scratch / "resized.tar", size, mode, resized=True),
+    ]
+    for loader in loaders:
+        next(loader)
+    rounds = [[rate(loader, STEPS[size]) for loader in loaders] for _ in range(ROUNDS)]
+    plain, own, *peers = (statistics.median(rates) for rates in zip(*rounds, strict=True))
+    ratios = " | ".join(f"{other:,.0f} ({own / other:.1f}×)" for other in peers)
+    print(f"| {Path(source).stem} | {size} | {plain:,.0f} | {own:,.0f} | {ratios} |", flush=True)
+
+
+def main(folder: str) -> None:
+    torch.set_num_threads(1)
+    reader.CACHE_BYTES = 0
+    print(
+        "| Set | Size | Ours, reading only | Ours | Peer | Peer, resized beforehand |\n" + "| --- " * 6 + "|"
+    )
+    for (name, positive), size in itertools.product(SETS.items(), STEPS):
+        with tempfile.TemporaryDirectory() as scratch:
+            compare(f"{folder}/{name}", positive, size, Path(scratch))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1] if len(sys.argv) == 2 else sys.exit(__doc__))

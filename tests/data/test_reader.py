@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+
+from pnpscale.data import reader as reading
+from pnpscale.data.dataset import Dataset
+from pnpscale.data.order import RUN, share, training_samples
+from pnpscale.data.reader import SplitReader, check_shards
+from pnpscale.errors import UserError
+from tests.data.examples import numbered_dataset, numbers
+
+
+@pytest.mark.parametrize(("count", "batch"), [(1, 4), (5, 8), (64, 16), (333, 7), (1000, 64)])
+def test_each_epoch_has_every_sample_once(count, batch):
+    steps = range(-(-3 * count // batch))
+    epochs = np.concatenate([training_samples(count, batch, 0, step) for step in steps])[: 3 * count]
+    assert all(sorted(epoch) == list(range(count)) for epoch in epochs.reshape(3, count))
+    assert count < 5 or epochs[:count].tolist() != epochs[count : 2 * count].tolist()
+
+
+@pytest.mark.parametrize("shard_bytes", [1, 50_000, 2**30])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_ranks_read_their_slots_from_any_number_of_shards(tmp_path, shard_bytes, ranks):
+    dataset = numbered_dataset(tmp_path, 70, shard_bytes)
+    for rank in range(ranks):
+        batches = [training_samples(70, 10, 0, step)[share(10, rank, ranks)] for step in range(9)]
+        batches.append(np.empty(0, np.int64))
+        for samples, arrays in zip(batches, SplitReader(dataset, "train", True).stream(batches), strict=True):
+            assert numbers(arrays.images) == samples.tolist()
+            assert arrays.labels.tolist() == arrays.masks[:, 0, 1].tolist() == (samples % 2).tolist()
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The length of each read from storage."""
+    lengths, read_bytes = [], reading.read_bytes
+
+    def counted(path, start, end):
+        lengths.append(end - start)
+        return read_bytes(path, start, end)
+
+    monkeypatch.setattr(reading, "read_bytes", counted)
+    return lengths
+
+
+def test_more_ranks_and_no_cache_do_not_multiply_the_bytes_read(tmp_path, monkeypatch, reads):
+    monkeypatch.setattr(reading, "CACHE_BYTES", 0)
+    dataset = numbered_dataset(tmp_path, 4000, 2**30)
+    for rank in range(4):
+        reader = SplitReader(dataset, "train", True)
+        for _ in reader.stream(training_samples(4000, 8, 0, step)[share(8, rank, 4)] for step in range(500)):
+            assert len(reader._cache) <= 2
+    assert sum(reads) < 1.15 * dataset.splits["train"].shards[0].bytes
+
+
+def test_large_samples_are_read_singly(tmp_path, reads):
+    reader = SplitReader(numbered_dataset(tmp_path, 4, 2**30, side=512), "train", False)
+    assert numbers(reader.read(np.array([2])).images) == [2]
+    assert reads == [reader.index["record"]["size"][2]]
+
+
+def test_a_change_to_any_part_of_a_sample_names_the_shard(tmp_path):
+    dataset = numbered_dataset(tmp_path, 2 * RUN)
+    path = dataset.shard_paths("train")[1]
+    content = path.read_bytes()
+    for place in range(0, int(dataset.index("train")["record"]["size"][0]), 101):
+        path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+        with pytest.raises(UserError, match=f"{path.name} has changed"):
+            list(SplitReader(dataset, "train", False).stream(np.arange(2 * RUN).reshape(-1, 8)))
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(bytes(512))])
+def test_a_missing_or_cut_shard_is_named_at_the_start_and_later(tmp_path, damage):
+    dataset = numbered_dataset(tmp_path, 2 * RUN)
+    check_shards(dataset)
+    reader = SplitReader(dataset, "train", False)
+    damage(dataset.shard_paths("train")[1])
+    for attempt in (lambda: check_shards(dataset), lambda: reader.read(np.arange(2 * RUN))):
+        with pytest.raises(UserError, match=r"train-000001\.tar"):
+            attempt()
+
+
+def test_an_altered_index_or_manifest_is_refused(tmp_path):
+    dataset = numbered_dataset(tmp_path, 4)
+    index = dataset.index("train")
+    index["label"][0] = 1
+    np.save(tmp_path / "train.index.npy", index)
+    with pytest.raises(UserError, match="has changed"):
+        check_shards(dataset)
+    (tmp_path / "dataset.json").write_text('{"format": 1}')
+    with pytest.raises(UserError, match="is damaged"):
+        Dataset.open(tmp_path)
