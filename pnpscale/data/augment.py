@@ -35,15 +35,17 @@ def augment(
     ]
     transforms = torch.stack(rows, 1).view(-1, 2, 3)
     side = (torch.arange(size, device=images.device) * 2 + 1) / size - 1
-    # affine_grid, as a sum of a row and a column: several times faster on a CPU.
-    columns = transforms[:, None, None, :, 0] * side[:, None] + transforms[:, None, None, :, 2]
-    grid = columns + transforms[:, None, None, :, 1] * side[:, None, None]
+    # affine_grid, as a sum of a row and a column. A CPU is slow on a last axis of 2, so x and y interleave.
+    columns = (transforms[:, None, :, 0] * side[:, None] + transforms[:, None, :, 2]).flatten(1)
+    steps = transforms[:, :, 1].repeat(1, size)
+    grid = torch.addcmul(columns[:, None], steps[:, None], side[:, None]).view(-1, size, size, 2)
 
-    pixels = functional.grid_sample(images.permute(0, 3, 1, 2) / 255, grid, "bilinear", "border", False)
+    planes = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+    pixels = functional.grid_sample(planes, grid, "bilinear", "border", False)
     factor = 1 + config.intensity
-    pixels = (pixels.clamp_min_(1e-4).log_() * _each(factor**gamma)).exp_()
-    mean = pixels.mean((1, 2, 3), keepdim=True)
-    pixels = (pixels - mean) * _each(factor**contrast) + mean + _each(brightness * config.intensity / 4)
+    pixels = pixels.clamp_min_(1e-4).log2_().mul_(_each(factor**gamma)).exp2_()
+    mean, contrast = pixels.mean((1, 2, 3), keepdim=True), _each(factor**contrast)
+    pixels.mul_(contrast).add_(mean * (1 - contrast) + _each(brightness * config.intensity / 4))
     if masks is not None:
         # Sampling pads with 0, so shift the values to make what lies outside the image IGNORE.
         shifted = masks[:, None].float() - Label.IGNORE
