@@ -4,7 +4,7 @@ usage: python benchmarks/loader.py DATA_FOLDER
 
 The peer decodes a JPEG with Pillow and applies torchvision's affine transform and colour jitter to each
 sample, keeping gray images gray. It runs on the source files, and on files resized beforehand, which is its
-best case. Our memory cache is off, so every sample is read from its shard and checked.
+best case. Our memory cache is cut to one run per lane, so larger sets are read and checked every epoch.
 """
 
 import contextlib
@@ -30,10 +30,11 @@ from pnpscale.data.dataset import Dataset
 from pnpscale.data.files import list_images
 from pnpscale.data.order import training_samples
 from pnpscale.data.packing import pack
+from pnpscale.engine.process import _reuse_freed_memory
 
 SETS = {"pneumonia.zip": ["PNEUMONIA"], "retinopathy_idrid.zip": ["2", "3", "4"]}
-BATCH, ROUNDS = 32, 5
-STEPS = {64: 160, 224: 32}  # per round; whole runs of 32, which is how often our lanes read
+BATCH, ROUNDS = 32, 3
+STEPS, SIZES = 32, (64, 224)  # a round is as long as a run, so it holds one read per lane
 AUGMENT = AugmentConfig()
 
 
@@ -83,11 +84,11 @@ def peer(source: str, shard: Path, size: int, mode: str, resized: bool) -> Itera
             yield images / 255, labels
 
 
-def rate(batches: Iterator[object], steps: int) -> float:
+def rate(batches: Iterator[object]) -> float:
     start = time.process_time()  # of all threads
-    for _ in range(steps):
+    for _ in range(STEPS):
         next(batches)
-    return steps * BATCH / (time.process_time() - start)
+    return STEPS * BATCH / (time.process_time() - start)
 
 
 def compare(source: str, positive: list[str], size: int, scratch: Path) -> None:
@@ -102,7 +103,7 @@ def compare(source: str, positive: list[str], size: int, scratch: Path) -> None:
     ]
     for loader in loaders:
         next(loader)
-    rounds = [[rate(loader, STEPS[size]) for loader in loaders] for _ in range(ROUNDS)]
+    rounds = [[rate(loader) for loader in loaders] for _ in range(ROUNDS)]
     plain, own, *peers = (statistics.median(rates) for rates in zip(*rounds, strict=True))
     ratios = " | ".join(f"{other:,.0f} ({own / other:.1f}×)" for other in peers)
     print(f"| {Path(source).stem} | {size} | {plain:,.0f} | {own:,.0f} | {ratios} |", flush=True)
@@ -110,11 +111,12 @@ def compare(source: str, positive: list[str], size: int, scratch: Path) -> None:
 
 def main(folder: str) -> None:
     torch.set_num_threads(1)
+    _reuse_freed_memory()  # as in a training process; the peer gains from it too
     reader.CACHE_BYTES = 0
     print(
         "| Set | Size | Ours, reading only | Ours | Peer | Peer, resized beforehand |\n" + "| --- " * 6 + "|"
     )
-    for (name, positive), size in itertools.product(SETS.items(), STEPS):
+    for (name, positive), size in itertools.product(SETS.items(), SIZES):
         with tempfile.TemporaryDirectory() as scratch:
             compare(f"{folder}/{name}", positive, size, Path(scratch))
 

@@ -52,9 +52,10 @@ def measure(source: Path, out: Path, count: int) -> None:
     with (out / "samples.csv").open() as file:
         groups = {int(Path(row["source"]).stem): row["group"] for row in csv.DictReader(file)}
     found = [groups[number] == groups[number - 1] for number in range(1, count, EVERY)]
+    busy = usage.ru_utime + usage.ru_stime
     print(
-        f"| {count:,} | {seconds:.1f} | {1000 * seconds / count:.2f} | "
-        f"{(usage.ru_utime + usage.ru_stime) / seconds:.2f} | {usage.ru_maxrss / 1024:.0f} | "
+        f"| {count:,} | {seconds:.1f} | {1000 * busy / count:.2f} | "
+        f"{busy / seconds:.2f} | {usage.ru_maxrss / 1024:.0f} | "
         f"{sum(found)} of {len(found)} |",
         flush=True,
     )
@@ -62,7 +63,11 @@ def measure(source: Path, out: Path, count: int) -> None:
 
 def main(folder: str, *counts: str) -> None:
     originals = [decode(file.read()) for file in list_images(f"{folder}/pneumonia.zip")]
-    print("| Images | Seconds | ms per image | Cores busy | Peak MiB | Copies found |\n" + "| --- " * 6 + "|")
+    print(
+        "| Images | Seconds | Core-ms per image | Cores busy | Peak MiB | Copies found |\n"
+        + "| --- " * 6
+        + "|"
+    )
     for count in map(int, counts or (10_000, 30_000, 100_000)):
         with tempfile.TemporaryDirectory() as scratch:
             write_source(Path(scratch, "images.zip"), originals, count)

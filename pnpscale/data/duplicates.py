@@ -5,15 +5,17 @@ cut the set into small leaves, several times over, and only images that share a 
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from scipy import fft, ndimage, sparse
 from scipy.sparse.csgraph import connected_components
+from threadpoolctl import threadpool_limits
 
 from pnpscale.data.items import Findings, Item, some
 from pnpscale.data.labels import label_key
-from pnpscale.data.scan import Scan
+from pnpscale.data.scan import Scan, usable_cores
 
 # Later steps take apart a crowd: images that all look alike, such as one template with small marks.
 _DUPLICATE, _SIMILAR = (0.97, 0.99, 0.999), (0.8, 0.9)
@@ -46,6 +48,7 @@ def has_conflict(members: list[Item]) -> bool:
     return len({(item.label, label_key(item.category or "")) for item in members}) > 1
 
 
+@threadpool_limits.wrap(1)  # leaves run side by side; BLAS threads would only spin on such small products
 def find_duplicates(
     thumbnails: Sequence[np.ndarray], digests: Sequence[bytes]
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -87,6 +90,11 @@ def numbered(keys: Sequence[Hashable]) -> np.ndarray:
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
 
 
+def leaders(numbers: np.ndarray) -> np.ndarray:
+    """For each place, the first one with the same number. The numbers count from 0 without gaps."""
+    return np.unique(numbers, return_index=True)[1][numbers]
+
+
 def linked(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """A number per node, which it shares with all that the edges connect it to."""
     graph = sparse.coo_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
@@ -95,28 +103,32 @@ def linked(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def _near_sets(pictures: Sequence[np.ndarray], sketches: np.ndarray, correlation: float) -> np.ndarray:
     random, sets = np.random.default_rng(0), np.arange(len(pictures))
-    for _ in range(_TREES if len(pictures) > _LEAF else 1):
-        edges = [np.empty((2, 0), np.int64)]
-        for leaf in _leaves(np.arange(len(pictures)), sketches, random):
-            rows = sketches[leaf]
-            close = (rows @ rows.T > correlation - _SKETCH_SLACK) & (sets[leaf, None] != sets[leaf])
-            if len(suspects := leaf[close.any(1)]):
-                details = _unit(_high_pass([pictures[image] for image in suspects]))
-                local = linked(len(suspects), *np.nonzero(details @ details.T > correlation))
-                leaders = np.unique(local, return_index=True)[1]
-                edges.append(sets[np.stack([suspects, suspects[leaders[local]]])])
-        sets = linked(len(pictures), *np.concatenate(edges, axis=1))[sets]
+
+    def edges(leaf: np.ndarray) -> np.ndarray:
+        rows = sketches[leaf]
+        close = (rows @ rows.T > correlation - _SKETCH_SLACK) & (sets[leaf, None] != sets[leaf])
+        if not len(suspects := leaf[close.any(1)]):
+            return np.empty((2, 0), np.int64)
+        details = _unit(_high_pass([pictures[image] for image in suspects]))
+        # An edge per image, to the first of its set: a crowd would have one per pair.
+        local = linked(len(suspects), *np.nonzero(details @ details.T > correlation))
+        return sets[np.stack([suspects, suspects[leaders(local)]])]
+
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        for _ in range(_TREES if len(pictures) > _LEAF else 1):
+            found = list(threads.map(edges, _leaves(sketches, random)))
+            sets = linked(len(pictures), *np.concatenate(found, axis=1))[sets]
     return sets
 
 
-def _leaves(images: np.ndarray, sketches: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:
-    depth = max(0, int(np.ceil(np.log2(len(images) / _LEAF))))
+def _leaves(sketches: np.ndarray, random: np.random.Generator) -> list[np.ndarray]:
+    depth = max(0, int(np.ceil(np.log2(len(sketches) / _LEAF))))
     heights = sketches @ random.standard_normal((sketches.shape[1], depth), np.float32)
-    leaves = [images]
+    leaves = [np.arange(len(sketches))]
     for level in range(depth):
         ordered = (leaf[np.argsort(heights[leaf, level], kind="stable")] for leaf in leaves)
         leaves = [half for leaf in ordered for half in np.array_split(leaf, 2)]
-    yield from leaves
+    return leaves
 
 
 def _high_pass(pictures: Sequence[np.ndarray]) -> np.ndarray:

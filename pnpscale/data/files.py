@@ -6,6 +6,7 @@ import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
@@ -133,10 +134,17 @@ def _list_zip(path: UPath) -> list[SourceFile]:
     except zipfile.BadZipFile:
         raise UserError(f"{path} is not a zip file, or was cut short. Fetch it again.") from None
     return [
-        SourceFile(PurePosixPath(m.filename.replace("\\", "/")).as_posix(), local, m.file_size, m.filename)
-        for m in members
-        if not m.filename.endswith(("/", "\\"))
+        SourceFile(_member_name(member), local, member.file_size, member.filename)
+        for member in members
+        if not member.filename.endswith(("/", "\\"))
     ]
+
+
+def _member_name(member: zipfile.ZipInfo) -> str:
+    name = member.filename
+    with suppress(UnicodeError):  # macOS writes UTF-8 names without the flag that tells zipfile so
+        name = name.encode("cp437").decode()
+    return PurePosixPath(name.replace("\\", "/")).as_posix()
 
 
 @lru_cache(maxsize=4)

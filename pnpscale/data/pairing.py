@@ -44,7 +44,8 @@ def pair_masks(
     pairs: dict[SourceFile, list[SourceFile]] = {file: [] for file in files if file not in masks}
     if not masks:
         return pairs, []
-    images, unmatched = _Images({file: paths[file] for file in pairs}), []
+    images = _Images({file: paths[file] for file in pairs})
+    unmatched: list[SourceFile] = []
     for mask, (*folders, stem) in masks.items():
         image = images.find(folders, mask_affix.sub("", stem))
         (pairs[image] if image else unmatched).append(mask)

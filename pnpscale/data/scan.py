@@ -81,11 +81,15 @@ def load_mask(encoding: masks.MaskEncoding, size: int, item: Item) -> np.ndarray
     return encoding.load([file.read() for file in item.masks], size)
 
 
+def usable_cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
 @contextmanager
 def parallel(items: list[Item], workers: int | None) -> Iterator[Mapper]:
     """A `map` over items that keeps their order, shows progress, and runs only a little ahead."""
-    process = psutil.Process()
-    workers = workers or (len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count())
+    workers = workers or usable_cores()
     sizes = (item.image.size for item in items)
     pool: ProcessPoolExecutor | ThreadPoolExecutor = ThreadPoolExecutor(workers)
     if workers != 1 and (len(items) > 1000 or sum(sizes) > _WORTH_PROCESSES):
@@ -94,10 +98,10 @@ def parallel(items: list[Item], workers: int | None) -> Iterator[Mapper]:
 
     def results(function: Callable[[Item], Any], items: Sequence[Item]) -> Iterator[Any]:
         pending: deque[Future[list[Any]]] = deque()
-        step = max(1, min(_CHUNK, len(items) // (4 * (workers or 1))))
+        step = max(1, min(_CHUNK, len(items) // (4 * workers)))
         for start in range(0, len(items), step):
             pending.append(pool.submit(_map_chunk, function, items[start : start + step]))
-            if len(pending) > 4 * (workers or 1):
+            if len(pending) > 4 * workers:
                 yield from pending.popleft().result()
         while pending:
             yield from pending.popleft().result()

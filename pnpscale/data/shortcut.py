@@ -24,8 +24,11 @@ def probe_shortcut(items: list[Item], pixels: Spool, findings: Findings) -> floa
     from sklearn.metrics import roc_auc_score
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
+    from threadpoolctl import threadpool_limits
 
-    model = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=2000)).fit(train, train_labels)
+    model = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=2000))
+    with threadpool_limits(1):  # threads slow so small a problem down
+        model.fit(train, train_labels)
     auc = float(roc_auc_score(usable[0][1], model.decision_function(usable[0][0])))
     if auc >= SUSPICIOUS_AUC:
         findings.warn(

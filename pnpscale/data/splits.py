@@ -8,7 +8,7 @@ import numpy as np
 from pnpscale.band import cases_needed
 from pnpscale.config.pack import PackConfig
 from pnpscale.data.dataset import SPLITS, Label
-from pnpscale.data.duplicates import linked, numbered
+from pnpscale.data.duplicates import leaders, linked, numbered
 from pnpscale.data.items import LABEL_NAMES, Findings, Item
 from pnpscale.errors import UserError
 
@@ -79,8 +79,8 @@ def make_splits(items: list[Item], config: PackConfig, findings: Findings) -> No
 
 def _join_groups(items: list[Item]) -> None:
     keys = list(zip(*((item.picture, item.look, item.patient or item) for item in items), strict=True))
-    leaders = [np.unique(numbers, return_index=True)[1][numbers] for numbers in map(numbered, keys)]
-    groups = linked(len(items), np.tile(np.arange(len(items)), len(keys)), np.concatenate(leaders))
+    firsts = [leaders(numbered(key)) for key in keys]
+    groups = linked(len(items), np.tile(np.arange(len(items)), len(keys)), np.concatenate(firsts))
     for item, group in zip(items, groups.tolist(), strict=True):
         item.group = group
 

@@ -1,4 +1,5 @@
 import shutil
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,6 +19,15 @@ def test_images_are_listed_in_order_without_litter(tmp_path, zipped):
     assert [file.name for file in files] == list(IMAGES)
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(SourceFile.read, files * 20)) == list(IMAGES.values()) * 20
+
+
+def test_accents_survive_a_zip_that_does_not_declare_them(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("folder\\XX.png", b"1")
+    (tmp_path / "a.zip").write_bytes((tmp_path / "a.zip").read_bytes().replace(b"XX", "é".encode()))
+    assert [(file.name, file.read()) for file in list_images(str(tmp_path / "a.zip"))] == [
+        ("folder/é.png", b"1")
+    ]
 
 
 def test_linked_folders_are_followed_but_not_in_a_circle(tmp_path):
