@@ -49,7 +49,7 @@ def read_bytes(path: UPath, start: int, end: int) -> bytes:
         return b""
     if path.protocol not in ("s3", "s3a"):
         return path.fs.cat_file(path.path, start=start, end=end)
-    from pnpscale.data.s3 import read_range
+    from pnpscale.s3 import read_range
 
     with reaching(path):
         return read_range(path, start, end)

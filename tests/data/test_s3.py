@@ -9,8 +9,8 @@ from pnpscale.data.dataset import Dataset
 from pnpscale.data.order import training_samples
 from pnpscale.data.packing import pack
 from pnpscale.data.reader import SplitReader, check_shards
-from pnpscale.data.s3 import ATTEMPTS
 from pnpscale.errors import UserError
+from pnpscale.s3 import ATTEMPTS
 from pnpscale.storage import locate, read_bytes
 from tests.data.examples import encoded, numbered_dataset, numbers, pack_files, two_classes
 from tests.s3 import s3_server
