@@ -30,7 +30,7 @@ from pnpscale.data.dataset import Dataset
 from pnpscale.data.files import list_images
 from pnpscale.data.order import training_samples
 from pnpscale.data.packing import pack
-from pnpscale.engine.process import _reuse_freed_memory
+from pnpscale.engine.process import reuse_freed_memory
 
 SETS = {"pneumonia.zip": ["PNEUMONIA"], "retinopathy_idrid.zip": ["2", "3", "4"]}
 BATCH, ROUNDS = 32, 3
@@ -111,7 +111,7 @@ def compare(source: str, positive: list[str], size: int, scratch: Path) -> None:
 
 def main(folder: str) -> None:
     torch.set_num_threads(1)
-    _reuse_freed_memory()  # as in a training process; the peer gains from it too
+    reuse_freed_memory()  # as in a training process; the peer gains from it too
     reader.CACHE_BYTES = 0
     print(
         "| Set | Size | Ours, reading only | Ours | Peer | Peer, resized beforehand |\n" + "| --- " * 6 + "|"
