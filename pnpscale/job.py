@@ -8,12 +8,12 @@ import yaml
 from upath import UPath
 
 from pnpscale.config.schema import settings
-from pnpscale.config.train import TrainConfig
+from pnpscale.config.train import KINDS, TrainConfig
 from pnpscale.data.dataset import Dataset, Label
 from pnpscale.data.phantoms import pack_phantoms
 from pnpscale.data.reader import check_shards
 from pnpscale.errors import UserError
-from pnpscale.model.architecture import KINDS, Architecture
+from pnpscale.model.architecture import Architecture
 from pnpscale.sen.budget import starting_architecture
 from pnpscale.storage import locate, write_whole
 
@@ -104,8 +104,8 @@ def _check_data(job: Job) -> None:
         raise UserError(f"{dataset.root} has no masks. Pack it with task=segment.")
     if not labels[Label.P] or (job.task == "classify" and not labels[Label.NOT_P]):
         raise UserError(
-            f"The training split of {dataset.root} has {labels[Label.P]} P and {labels[Label.NOT_P]} not-P samples. "
-            "Check positive= and pack it again."
+            f"The training split of {dataset.root} has {labels[Label.P]} P and {labels[Label.NOT_P]} not-P "
+            "samples. Check positive= and pack it again."
         )
     if not dataset.splits["val"].samples:
         raise UserError(f"{dataset.root} has no val split. Pack it again with more data.")

@@ -17,7 +17,7 @@ UNCERTIFIED = (0.1, 0.9)  # the fixed band that stands in when there are too few
 
 @dataclass(frozen=True)
 class ClassScores:
-    """The scores of one class. Each independent unit (case, patient, image) spreads a weight of 1 over its own."""
+    """The scores of one class. Each independent unit (case, patient, image) has a total weight of 1."""
 
     scores: np.ndarray
     weights: np.ndarray

@@ -20,8 +20,8 @@ def auc(negatives: ClassScores, positives: ClassScores) -> float | None:
     return float(positives.weights @ beaten / 2 / pairs)
 
 
-def quality(negatives: ClassScores, positives: ClassScores, band: Band) -> dict[str, float | None]:
-    """Accuracy and Youden's J at 0.5, AUC, and the undecided share. None where a class that it needs is absent."""
+def quality(band: Band, negatives: ClassScores, positives: ClassScores) -> dict[str, float | None]:
+    """Accuracy and Youden's J at 0.5, AUC, and the undecided share. None where a class is lacking."""
     scores = np.concatenate([negatives.scores, positives.scores])
     weights = np.concatenate([negatives.weights, positives.weights])
     right = [negatives.scores < 0.5, positives.scores >= 0.5]
@@ -34,7 +34,7 @@ def quality(negatives: ClassScores, positives: ClassScores, band: Band) -> dict[
     }
 
 
-def error_rates(negatives: ClassScores, positives: ClassScores, band: Band) -> dict[str, float | None]:
+def error_rates(band: Band, negatives: ClassScores, positives: ClassScores) -> dict[str, float | None]:
     """The two rates that the band bounds."""
     return {
         "fpr": _share(negatives.scores > band.upper, negatives.weights),

@@ -7,11 +7,13 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.train.v2.api.exceptions import RayTrainError
 
 from pnpscale.errors import UserError
 from pnpscale.job import Job
@@ -33,11 +35,21 @@ class _OwnRendezvous(BackendConfig):
         return _SharedGpus
 
 
+class _LocalTrainer(DataParallelTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """Without the cleaner of a shared cluster's resources, which logs a failure each second here."""
+        callbacks = super()._create_default_callbacks()
+        return [
+            callback for callback in callbacks if type(callback).__name__ != "PlacementGroupCleanerCallback"
+        ]
+
+
 def run_workers(job: Job, scratch: Path, cores: int, while_waiting: Callable[[], None]) -> None:
     workers, use_gpu = job.config.workers, _use_gpu(job)
     threads = min(max(cores // workers, 1), MAX_THREADS)
     os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.5"
-    trainer = DataParallelTrainer(
+    os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # one process fewer to start, for a cloud feature
+    trainer = _LocalTrainer(
         partial(_work, job, scratch / "rendezvous", os.environ["HOME"], threads, use_gpu),
         backend_config=_OwnRendezvous(),
         scaling_config=ray.train.ScalingConfig(num_workers=workers, use_gpu=use_gpu),
@@ -96,11 +108,10 @@ def _in_background(action: Callable[[], object]) -> Future[object]:
 def _cause(error: "ray.train.WorkerGroupError", job: Job) -> BaseException:
     """The worker's own exception. Its peers stay blocked in a collective, or fail only because it died."""
     failures = list(error.worker_failures.values())
-    if not all(hasattr(failure, "_base_exc") for failure in failures):
+    if any(isinstance(failure, RayTrainError) for failure in failures):
         return UserError(
             f"A worker was killed, often for lack of memory; see {job.folder / 'train.log'}. "
             "Run the same command to resume, with a higher train.accumulation if memory was short."
         )
-    cause: BaseException = failures[0]._base_exc  # type: ignore[attr-defined]
-    cause.add_note(f"\nIn the worker:\n{failures[0]}")
-    return cause
+    failures[0].add_note(f"\n{error}")  # has the worker's traceback
+    return failures[0]

@@ -41,7 +41,8 @@ def run_command(name: str, schema: type[Config], action: Callable[[Config], obje
 
 def parse(name: str, schema: type[Config], arguments: Sequence[str]) -> Config:
     fields = {key: field for key, field, _ in settings(schema())}
-    overrides, literals = [], {}
+    overrides = []
+    literals: dict[str, str | list[str]] = {}
     for argument in arguments:
         key, equals, value = argument.partition("=")
         if not equals:

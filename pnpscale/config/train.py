@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from pnpscale.config.schema import section, setting
-from pnpscale.model.architecture import KINDS
+
+KINDS = ("tokenizer", "projection", "gmlp", "attention", "decoder", "head")
 
 
 @dataclass
@@ -42,7 +43,7 @@ class OptimizationConfig:
     accumulation: int = setting(
         1, "Parts in which each worker takes its share of a batch, to save memory.", least=1
     )
-    learning_rate: float = setting(2e-3, "AdamW's peak learning rate.", between=(0, 1))
+    learning_rate: float = setting(1e-3, "AdamW's peak learning rate.", between=(0, 1))
     weight_decay: float = setting(0.05, "AdamW's weight decay.", least=0)
     warmup: float = setting(0.03, "Share of the steps over which the learning rate rises.", least=0, most=1)
     decay: float = setting(
@@ -75,7 +76,7 @@ class SenConfig:
     rule: str = setting(
         "payoff", "When and where to edit.", choices=("payoff", "post", "steps", "random", "none")
     )
-    k_start: int = setting(2, "Groups per layer at the start.", least=1)
+    k_start: int = setting(2, "Groups per layer at the start; a residual layer gets half.", least=1)
     k_max: int = setting(8, "The most groups that a layer may have.", least=1)
     k_max_by_kind: dict[str, int] = setting(
         {}, "Limits that replace k_max, as in sen.k_max_by_kind.gmlp=16.", least=0
@@ -90,14 +91,17 @@ class SenConfig:
     interval: int | None = setting(
         None, "Steps between validations, each of which may edit. Default: 1/30 of the run.", least=1
     )
-    patience: int = setting(2, "Validations without improvement that make a plateau.", least=1)
+    patience: int = setting(3, "Validations without improvement that make a plateau.", least=1)
     min_gain: float = setting(
         0.02, "The relative fall in validation loss that counts as improvement.", least=0, most=1
     )
     cooldown: int = setting(
         2, "Validations for which an edited layer is not pruned, nor a pruned one grown.", least=0
     )
-    growth: float = setting(0.5, "How much one growth adds, as a share of the model's FLOPs.", least=0)
+    payoff: float = setting(
+        0.1, "Grow again only once the plateau is this share lower than last time.", most=1
+    )
+    growth: float = setting(0.3, "How much one growth adds, as a share of the model's FLOPs.", least=0)
     growth_groups: int = setting(
         1, "Groups that the post, steps and random rules add to a layer at once.", least=1
     )
@@ -108,7 +112,7 @@ class SenConfig:
         0.005, "Refuse a prune that raises validation loss by more than this share."
     )
     lambda_bg: float = setting(0.5, "Weight of the background in semantic utility.", least=0)
-    utility_samples: int = setting(256, "Validation samples over which utilities are pooled.", least=1)
+    utility_samples: int = setting(128, "Validation samples over which utilities are pooled.", least=1)
 
 
 @dataclass

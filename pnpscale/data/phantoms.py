@@ -58,7 +58,7 @@ def generate(count: int, random: np.random.Generator) -> Phantoms:
 
 
 def bayes_scores(images: np.ndarray) -> np.ndarray:
-    """P(positive | image) + ½ P(ambiguous | image): what an ideal model outputs. Exact but for 8-bit rounding."""
+    """P(positive | image) + ½ P(ambiguous | image): an ideal model's output, up to 8-bit rounding."""
     whitened = np.fft.fft2(images / 255 - LEVEL) / _power
     evidence, targets = [], []
     for ((label, lesion, halo), prior), radius in itertools.product(CASES.items(), RADII):

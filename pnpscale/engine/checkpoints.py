@@ -70,7 +70,7 @@ def load(checkpoint: UPath) -> tuple[SpreadSnapshot, dict[str, Any]]:
     manifest = read_manifest(checkpoint / MANIFEST, "a checkpoint", FORMAT)
     architecture = Architecture(**manifest["architecture"])
     mine = {key for key, owner in _owners(architecture).items() if owner == ranks.rank()}
-    held = {}
+    held: dict[str, Tensor] = {}
     for name, part in manifest["parts"].items():
         if wanted := mine.intersection(part["tensors"]):
             path = checkpoint / name

@@ -1,7 +1,6 @@
 """Running the engine's model over a held-out split, without training."""
 
 from collections.abc import Iterator, Mapping
-from typing import cast
 
 import numpy as np
 import torch
@@ -36,7 +35,7 @@ class Evaluation:
 
     def loss_without(self, engine: Engine, groups: Mapping[str, list[int]]) -> float:
         with silenced(engine.model, groups):
-            return cast(float, self.score(engine).metrics["loss"])
+            return self.score(engine).watched_loss
 
     def utilities(self, engine: Engine) -> dict[str, Utilities]:
         config = self._job.config.sen

@@ -5,7 +5,6 @@ import gc
 import math
 import time
 from functools import partial
-from typing import cast
 
 import torch
 
@@ -87,10 +86,11 @@ class Run:
         self.totals.train_flops += len(steps) * job.batch_size * engine.architecture.training_flops
 
     def validate(self) -> float:
-        metrics = self.validation.score(self.engine).metrics
-        loss = self._finite(cast(float, metrics["loss"]))
-        scores = {f"val_{name}": value for name, value in metrics.items()}
-        self.metrics.add(**self._last_record, **scores, parameters=self.engine.architecture.parameters)
+        scores = self.validation.score(self.engine)
+        loss = self._finite(scores.watched_loss)
+        metrics = {f"val_{name}": value for name, value in scores.metrics.items()}
+        size = self.engine.architecture.parameters
+        self.metrics.add(**self._last_record, **metrics, sen_loss=loss, parameters=size)
         return loss
 
     def plan_edits(self, loss: float) -> list[Edit]:

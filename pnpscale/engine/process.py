@@ -25,7 +25,7 @@ def joined(rendezvous: str, rank: int, ranks: int, threads: int, gpu: int | None
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK=str(rank if gpu is None else gpu))
     os.environ["DS_ACCELERATOR"] = "cpu" if gpu is None else "cuda"
     torch.set_num_threads(threads)
-    _reuse_freed_memory()
+    reuse_freed_memory()
     if gpu is not None:
         torch.cuda.set_device(gpu)
     distributed.init_process_group("gloo" if gpu is None else "nccl", rendezvous, rank=rank, world_size=ranks)
@@ -35,7 +35,7 @@ def joined(rendezvous: str, rank: int, ranks: int, threads: int, gpu: int | None
     distributed.destroy_process_group()
 
 
-def _reuse_freed_memory() -> None:
+def reuse_freed_memory() -> None:
     """glibc hands each step's activations back to the kernel, and the next step pays to fault them in."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3

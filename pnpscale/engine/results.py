@@ -36,9 +36,7 @@ def write_results(job: Job, engine: Engine, totals: Totals, layers: dict[str, An
             scores = Evaluation(job, split).score(engine, for_band=True)
             # Pixel error rates are means over images, as in the certificate.
             counted = scores.units if job.task == "segment" else scores.cases
-            summary[split] = (
-                scores.metrics | quality(*scores.cases, band=band) | error_rates(*counted, band=band)
-            )
+            summary[split] = scores.metrics | quality(band, *scores.cases) | error_rates(band, *counted)
     snapshot, weights = engine.snapshot(), {}
     for name in parameter_shapes(engine.architecture):
         weight = snapshot.read(name, "value")

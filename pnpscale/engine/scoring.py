@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
+from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from pnpscale import ranks
@@ -17,31 +19,42 @@ CLASSES = (Label.NOT_P, Label.P)
 # Pixels are too many to keep, so they are counted in bins of their logit.
 BINS, BIN_WIDTH = 4096, 1 / 128
 
+Classes = tuple[ClassScores, ...]  # negatives, positives
 Outputs = Iterable[tuple[np.ndarray, Tensor, Tensor]]  # sample numbers, logits, labels
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Negatives and positives: `cases` weighs each image or pixel alike, `units` each independent unit."""
+    """`cases` weighs each image or pixel alike, `units` each independent unit."""
 
     metrics: dict[str, float | None]
-    cases: list[ClassScores]
-    units: list[ClassScores]
+    watched_loss: float  # what SEN goes by
+    cases: Classes
+    units: Classes
 
 
 def score_images(outputs: Outputs, labels: np.ndarray, groups: np.ndarray) -> Scores:
-    table = torch.zeros(len(labels), 2, dtype=torch.float64)
-    for numbers, logits, batch_labels in outputs:
-        rows = torch.stack([sample_losses(logits, batch_labels).double(), logits.double().sigmoid()], 1)
-        table[numbers] = rows[: len(numbers)].cpu()
-    losses, probabilities = ranks.total(table).numpy().T
-    cases = [ClassScores.of(probabilities[labels == label]) for label in CLASSES]
-    units = [ClassScores.of(probabilities[labels == label], groups[labels == label]) for label in CLASSES]
-    return Scores({"loss": float(losses.mean()), "auc": auc(*cases)}, cases, units)
+    mine = torch.zeros(len(labels), dtype=torch.float64)
+    for numbers, batch_logits, _ in outputs:
+        mine[numbers] = batch_logits[: len(numbers)].double().cpu()
+    logits, truth = ranks.total(mine), torch.from_numpy(labels.copy())
+    probabilities = logits.sigmoid().numpy()
+    # At a full learning rate all logits drift together. That hides plateaus, and the band undoes it.
+    loss = partial(_mean_loss, logits, truth)
+    centred = minimize_scalar(loss, bounds=(-10, 10), method="bounded").fun
+    cases = tuple(ClassScores.of(probabilities[labels == label]) for label in CLASSES)
+    units = tuple(
+        ClassScores.of(probabilities[labels == label], groups[labels == label]) for label in CLASSES
+    )
+    return Scores({"loss": loss(0), "auc": auc(*cases)}, float(centred), cases, units)
+
+
+def _mean_loss(logits: Tensor, labels: Tensor, shift: float) -> float:
+    return sample_losses(logits + shift, labels).mean().item()
 
 
 def score_pixels(outputs: Outputs, labels: np.ndarray, groups: np.ndarray, with_bins: bool) -> Scores:
-    """Dice and IoU are means over images, at 0.5. An empty mask scores 1 if the prediction is empty, else 0."""
+    """Dice and IoU are means over images, at 0.5. An empty mask scores 1 if nothing is found, else 0."""
     has_class = np.stack([labels != Label.IGNORE, labels == Label.P])
     images = [ClassScores.of(np.zeros(members.sum()), groups[members]) for members in has_class]
     image_weights = np.zeros(has_class.shape)
@@ -61,10 +74,10 @@ def score_pixels(outputs: Outputs, labels: np.ndarray, groups: np.ndarray, with_
     edges = torch.sigmoid((torch.arange(BINS + 1).double() - BINS // 2) * BIN_WIDTH).numpy()
     scores = np.append(np.nextafter(edges[1:-1], 0), 1), np.append(0, edges[1:-1])
     cases, units = (
-        [ClassScores(scores[label], weights[label], images[label].units) for label in CLASSES]
+        tuple(ClassScores(scores[label], weights[label], images[label].units) for label in CLASSES)
         for weights in ranks.total(bins).numpy()
     )
-    return Scores({"loss": loss, "dice": mean_dice, "iou": mean_iou}, cases, units)
+    return Scores({"loss": loss, "dice": mean_dice, "iou": mean_iou}, loss, cases, units)
 
 
 def _binned(logits: Tensor, masks: Tensor, image_weights: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class Engine:
     def train_step(
         self, parts: Sequence[tuple[Tensor, Tensor]], batch_size: int, learning_rate: float
     ) -> Tensor:
-        """One optimizer step on this rank's parts of a batch. Returns their share of the batch's mean loss."""
+        """One optimizer step on this rank's parts of a batch. Returns their share of its mean loss."""
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         shares = []

@@ -4,7 +4,6 @@ import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 
-KINDS = ("tokenizer", "projection", "gmlp", "attention", "decoder", "head")
 MAX_TOKEN_GRID = 7  # the tokenizer halves the image until its side is at most this
 
 
@@ -99,7 +98,7 @@ class Architecture:
 
     @property
     def training_flops(self) -> int:
-        """Forward and backward cost of one sample, as FlopCounterMode counts it. The image needs no gradient."""
+        """Forward and backward cost of one sample, as FlopCounterMode counts it."""
         stem = self.layers["down0"]
         image_gradient = (
             2 * stem.positions * stem.kernel**2 * stem.inputs * stem.group_size * self.count("down0")

@@ -68,7 +68,7 @@ def initial_value(name: str, shape: torch.Size, *seed: int) -> Tensor:
     if role in ("bias", "gate", "scale"):
         return torch.zeros(shape) if role == "bias" else torch.ones(shape)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{name} {seed}".encode()))
-    deviation = 0.02 if role == "position" else (3 * shape[1:].numel()) ** -0.5
+    deviation = 0.02 if role == "position" else shape[1:].numel() ** -0.5
     return torch.randn(shape, generator=generator) * deviation
 
 

@@ -11,6 +11,7 @@ from pnpscale.model.architecture import Layer
 
 # Sees a unit's features before normalisation and after activation, and returns the latter or a stand-in.
 Probe = Callable[[Tensor, Tensor], Tensor]
+SILU_MEAN = 0.21  # of a standard normal input
 
 
 class GatedUnit(nn.Module):
@@ -73,7 +74,8 @@ class ConvolutionUnit(GatedUnit):
     def activate(self, expanded: Tensor) -> Tensor:
         # Within one group of one sample, so neither an edit nor the number of workers changes the result.
         normalised = functional.group_norm(expanded.permute(0, 3, 1, 2), self.groups, self.scale, self.bias)
-        return functional.silu(normalised).permute(0, 2, 3, 1)
+        # Without a batch norm, Adam would turn the features' mean into a constant that drowns them.
+        return functional.silu(normalised).sub_(SILU_MEAN).permute(0, 2, 3, 1)
 
 
 class AttentionUnit(GatedUnit):

@@ -28,16 +28,12 @@ def summary_text(job: Job) -> str:
 
 def _band_lines(band: dict[str, Any]) -> list[str]:
     limits = f"Band   not-P below {band['lower']:.4g}, P above {band['upper']:.4g}, undecided between"
+    error, confidence = 100 * band["epsilon"], 100 * (1 - band["delta"])
     if band["certified"]:
-        return [
-            limits,
-            f"       certified: each error at most {band['epsilon'] * 100:g}%, with {100 - band['delta'] * 100:g}% confidence",
-        ]
-    return [
-        limits,
-        f"       NOT certified: that takes {cases_needed(band['epsilon'], band['delta'])} calibration cases of each "
-        f"class, and there are {band['negatives']} not-P and {band['positives']} P",
-    ]
+        return [limits, f"       certified: each error at most {error:g}%, with {confidence:g}% confidence"]
+    needed = cases_needed(band["epsilon"], band["delta"])
+    have = f"{band['negatives']} not-P and {band['positives']} P"
+    return [limits, f"       NOT certified: that takes {needed} calibration cases of each class, not {have}"]
 
 
 def _test_lines(test: dict[str, Any] | None, band: dict[str, Any]) -> list[str]:

@@ -20,11 +20,12 @@ def evolving(config: SenConfig, architecture: Architecture) -> list[str]:
 
 
 def starting_architecture(config: SenConfig, empty: Architecture) -> Architecture:
-    """Layers that evolve start at `k_start`, with one GMLP-attention block; the others at their limit."""
+    """Layers that evolve start at `k_start`, residual ones at half of it, and K at 1. The rest are full."""
     counts = {name: limit(config, empty, name) for name in empty.layers}
     for name in evolving(config, empty):
-        deeper = empty.layers[name].residual and empty.layers[name].follows.startswith(("gmlp", "attention"))
-        counts[name] = 0 if deeper else min(config.k_start, counts[name])
+        layer = empty.layers[name]
+        start = -(-config.k_start // 2) if layer.residual else config.k_start
+        counts[name] = 0 if layer.follows.startswith(("gmlp", "attention")) else min(start, counts[name])
     return empty.with_groups({name: list(range(count)) for name, count in counts.items()})
 
 

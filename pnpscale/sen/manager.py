@@ -14,7 +14,6 @@ from pnpscale.sen.edits import Edit, edited_architecture
 from pnpscale.sen.utility import Utilities
 
 PRUNES_TRIED = 3  # at one plateau, by the default rule; each costs a validation pass
-UNPAID_GROWTHS = 2  # in a row, before the default rule stops growing
 
 LossWithout = Callable[[Mapping[str, list[int]]], float]
 
@@ -26,8 +25,8 @@ class GateState:
     validations: int = 0
     best_loss: float | None = None
     stale: int = 0  # validations since the loss last improved
-    improved: bool = True  # since the last growth
-    unpaid: int = 0  # growths in a row after which it did not
+    recent: list[float] = field(default_factory=list)  # the last `patience` losses
+    grown_at: float | None = None  # their mean at the last growth
     history: list[dict[str, Any]] = field(default_factory=list)  # the edits made, each with its validation
     utilities: dict[str, dict[str, list[Any]]] = field(default_factory=dict)  # the latest measured
 
@@ -43,8 +42,9 @@ class GateManager:
         state = self.state
         state.validations += 1
         state.stale += 1
+        state.recent = [*state.recent, loss][-self.config.patience :]
         if state.best_loss is None or loss < state.best_loss * (1 - self.config.min_gain):
-            state.best_loss, state.improved = loss, True
+            state.best_loss = loss
             if self.config.rule != "steps":
                 state.stale = 0
         return self.config.rule != "none" and state.stale >= self.config.patience
@@ -155,12 +155,10 @@ class GateManager:
         utilities: Mapping[str, Utilities],
     ) -> list[Edit]:
         state = self.state
-        if state.unpaid < UNPAID_GROWTHS:
-            state.unpaid = 0 if state.improved else state.unpaid + 1
-        if state.unpaid >= UNPAID_GROWTHS:
-            return [
-                Edit("all", "skip", [], f"the last {UNPAID_GROWTHS} growths did not lower validation loss")
-            ]
+        # Plateaus are compared by their means, since the best of a few noisy losses always looks like a gain.
+        level = float(np.mean(state.recent))
+        if state.grown_at is not None and level > state.grown_at * (1 - self.config.payoff):
+            return [Edit("all", "skip", [], "the last growth has not lowered validation loss enough")]
         importance = {name: float(layer.importance.mean()) for name, layer in utilities.items()}
         before = grown = edited_architecture(measured, prunes)
         while grown is before or grown.flops < before.flops * (1 + self.config.growth):
@@ -171,7 +169,8 @@ class GateManager:
                 break
             best = max(room, key=lambda name: gain_per_flop(measured, grown, name, importance))
             grown = self._with_new_group(grown, best)
-        state.improved = grown is before
+        if grown is not before:
+            state.grown_at = level
         reason = (
             "plateau; chosen at random" if self.config.rule == "random" else "plateau; most gain per FLOP"
         )

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+import torch
+
+from pnpscale.config.train import AugmentConfig
+from pnpscale.data.augment import DRAWS, augment
+from pnpscale.data.batches import evaluation_batches, training_batches
+from pnpscale.data.dataset import Dataset, Label
+from pnpscale.data.order import share
+from pnpscale.data.reader import SplitReader
+
+CPU = torch.device("cpu")
+
+
+def draws(count):
+    return torch.rand(count, DRAWS, generator=torch.Generator().manual_seed(0)) * 2 - 1
+
+
+def test_a_batch_depends_on_seed_and_step_alone(phantoms):
+    reader = SplitReader(Dataset.open(phantoms), "train", with_masks=True)
+
+    def last(steps, slots=slice(None), seed=0):
+        settings = {"batch_size": 10, "augmentation": AugmentConfig(), "size": 32, "device": CPU}
+        return list(training_batches(reader, steps, seed=seed, slots=slots, **settings))[-1]
+
+    images, masks = last(range(28, 32))
+    parts = [last(range(31, 32), share(10, rank, 3)) for rank in range(3)]
+    torch.testing.assert_close(torch.cat([part[0] for part in parts]), images)
+    assert torch.equal(torch.cat([part[1] for part in parts]), masks)
+    assert not torch.allclose(last(range(31, 32), seed=1)[0], images)
+
+
+@pytest.mark.parametrize(("count", "ranks"), [(45, 1), (45, 4), (2, 3), (0, 2)])
+def test_evaluation_sees_each_sample_once_in_equally_many_batches(phantoms, count, ranks):
+    reader = SplitReader(Dataset.open(phantoms), "val", with_masks=False)
+    seen = [
+        list(evaluation_batches(reader, np.arange(count), batch_size=4, rank=rank, ranks=ranks, device=CPU))
+        for rank in range(ranks)
+    ]
+    assert len({len(batches) for batches in seen}) == 1
+    assert [number for batches in seen for numbers, _, _ in batches for number in numbers] == list(
+        range(count)
+    )
+    assert sum((labels != Label.IGNORE).sum() for batches in seen for _, _, labels in batches) == count
+
+
+def test_no_augmentation_changes_nothing():
+    images = torch.randint(256, (3, 9, 9, 3), dtype=torch.uint8)
+    masks = images[..., 0] % 4
+    changed, same_masks = augment(images, masks, draws(3), AugmentConfig(0, 0, 0, 0, False), 9)
+    torch.testing.assert_close(changed, images / 255, atol=2e-4, rtol=0)
+    assert torch.equal(same_masks, masks)
+
+
+@pytest.mark.parametrize("size", [48, 24])
+def test_a_mask_moves_with_its_image(size):
+    masks = torch.zeros(40, 48, 48, dtype=torch.uint8)
+    masks[:, 10:30, 5:25] = 1
+    images, moved = augment(
+        masks[..., None] * 255, masks, draws(40), AugmentConfig(90, 0.4, 0.2, 0, True), size
+    )
+    inside = moved != Label.IGNORE
+    assert not inside.all()
+    assert ((images[..., 0] > 0.5) == (moved == 1))[inside].float().mean() > 0.995
