@@ -1,6 +1,6 @@
 """Augmented samples per core-second: pnpscale's loader beside the usual webdataset pipeline.
 
-usage: python benchmarks/loader.py DATA_FOLDER
+usage: python -m benchmarks.loader DATA_FOLDER
 
 The peer decodes a JPEG with Pillow and applies torchvision's affine transform and colour jitter to each
 sample, keeping gray images gray. It runs on the source files, and on files resized beforehand, which is its
@@ -70,9 +70,7 @@ def peer(source: str, shard: Path, size: int, mode: str, resized: bool) -> Itera
     transform = v2.Compose(
         [
             *([] if resized else [v2.Resize((size, size))]),
-            v2.RandomAffine(
-                AUGMENT.rotation, (AUGMENT.shift,) * 2, zoom, None, v2.InterpolationMode.BILINEAR
-            ),
+            v2.RandomAffine(AUGMENT.rotation, (AUGMENT.shift,) * 2, zoom),
             v2.ColorJitter(brightness=AUGMENT.intensity, contrast=AUGMENT.intensity),
             v2.PILToTensor(),
         ]

@@ -1,6 +1,6 @@
 """How the time of `pack` grows with the number of images, and how many planted duplicates it finds.
 
-usage: python benchmarks/pack.py DATA_FOLDER [IMAGES ...]
+usage: python -m benchmarks.pack DATA_FOLDER [IMAGES ...]
 
 The images are random crops of the chest X-rays, as 128 px JPEGs. One in a hundred is a darker, more
 compressed copy of the one before it.

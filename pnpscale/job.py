@@ -19,7 +19,7 @@ from pnpscale.storage import locate, write_whole
 
 VALIDATIONS = 30
 MAX_INTERVAL = 2000
-PHANTOM_STEPS = 900
+PHANTOM_STEPS = 750
 # These say where and how a run is computed, not what it computes, so a resume may change them.
 MAY_CHANGE = (
     "data.path",
@@ -89,7 +89,7 @@ def prepare(config: TrainConfig, started: float) -> Job:
 def _default_steps(dataset: Dataset, batch_size: int) -> int:
     """Small sets need more passes than large ones."""
     samples = dataset.splits["train"].samples
-    return math.ceil(max(2000 * math.sqrt(samples), 10 * samples) / batch_size)
+    return math.ceil(max(1600 * math.sqrt(samples), 10 * samples) / batch_size)
 
 
 def _phantoms(root: UPath) -> Dataset:

@@ -93,7 +93,7 @@ class SenConfig:
     )
     patience: int = setting(3, "Validations without improvement that make a plateau.", least=1)
     min_gain: float = setting(
-        0.02, "The relative fall in validation loss that counts as improvement.", least=0, most=1
+        0.1, "The relative fall in validation loss that counts as improvement.", least=0, most=1
     )
     cooldown: int = setting(
         2, "Validations for which an edited layer is not pruned, nor a pruned one grown.", least=0
@@ -101,7 +101,7 @@ class SenConfig:
     payoff: float = setting(
         0.1, "Grow again only once the plateau is this share lower than last time.", most=1
     )
-    growth: float = setting(0.3, "How much one growth adds, as a share of the model's FLOPs.", least=0)
+    growth: float = setting(0.4, "How much one growth adds, as a share of the model's FLOPs.", least=0)
     growth_groups: int = setting(
         1, "Groups that the post, steps and random rules add to a layer at once.", least=1
     )

@@ -4,12 +4,12 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from pnpscale.config.train import AugmentConfig
 from pnpscale.data.dataset import Label
 
-DRAWS = 12  # random numbers used per sample
+DRAWS = 9  # random numbers drawn per sample
+CPU_PIXELS = 2**17  # taken at a time, so that the passes over them stay in the cache
 
 
 def augment(
@@ -18,40 +18,43 @@ def augment(
     """uint8 images to float ones of side `size` on the 0-1 scale; a smaller side makes a random crop.
 
     `draws` holds each sample's numbers, uniform in [-1, 1), so the result does not depend on its batch.
+    Pixels are copied, not interpolated: smoothing would make training images unlike those predicted on.
     """
-    angle, zoom, aspect, flip, gamma, contrast, brightness, _ = draws[:, :8].T
-    crop = size / images.shape[1]
+    count, side, _, channels = images.shape
+    across, down = _coordinates(draws[:, :6], config, size, side)
+    gamma, contrast = ((1 + config.intensity) ** draws[:, 6:8]).T[..., None]
+    brightness = draws[:, 8:9] * config.intensity / 4
+    pixels = torch.empty(count, size * size * channels, device=images.device)
+    moved = None if masks is None else masks.new_empty(count, size, size)
+    at_once = count if images.is_cuda else max(CPU_PIXELS // size**2, 1)
+    for start in range(0, count, at_once):
+        part = slice(start, start + at_once)
+        wanted = (across[part, :, None] + down[part, :, :, None]).int()
+        inside = wanted.clamp(0, side - 1)
+        first_rows = torch.arange(len(inside), dtype=torch.int32, device=images.device)[:, None, None] * side
+        places = (inside[:, 1] + first_rows).mul_(side).add_(inside[:, 0]).flatten()
+        values = pixels[part].copy_(_take(images[part], places).view(len(inside), -1)).div_(255)
+        values.clamp_min_(1e-4).log2_().mul_(gamma[part]).exp2_()
+        offset = values.mean(1, keepdim=True) * (1 - contrast[part]) + brightness[part]
+        values.mul_(contrast[part]).add_(offset).clamp_(0, 1)
+        if masks is not None and moved is not None:
+            labels = _take(masks[part, ..., None], places).view(-1, size, size)
+            moved[part] = labels.masked_fill_((wanted != inside).any(1), Label.IGNORE)
+    return pixels.view(count, size, size, channels), moved
+
+
+def _coordinates(draws: Tensor, config: AugmentConfig, size: int, side: int) -> tuple[Tensor, Tensor]:
+    """The source x and y of an output pixel, as a part for its column plus a part for its row."""
+    angle, zoom, aspect, flip = draws[:, :4].T
     angle = angle * math.radians(config.rotation)
-    height = crop * (1 + config.zoom) ** (zoom + aspect / 2)
-    width = crop * (1 + config.zoom) ** (zoom - aspect / 2) * (flip.sign() if config.flip else 1)
-    shift = draws[:, 8:10] * (1 - crop + 2 * config.shift * crop)
-    rows = [
-        width * angle.cos(),
-        -height * angle.sin(),
-        shift[:, 0],
-        width * angle.sin(),
-        height * angle.cos(),
-        shift[:, 1],
-    ]
-    transforms = torch.stack(rows, 1).view(-1, 2, 3)
-    side = (torch.arange(size, device=images.device) * 2 + 1) / size - 1
-    # affine_grid, as a sum of a row and a column. A CPU is slow on a last axis of 2, so x and y interleave.
-    columns = (transforms[:, None, :, 0] * side[:, None] + transforms[:, None, :, 2]).flatten(1)
-    steps = transforms[:, :, 1].repeat(1, size)
-    grid = torch.addcmul(columns[:, None], steps[:, None], side[:, None]).view(-1, size, size, 2)
-
-    planes = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format).div_(255)
-    pixels = functional.grid_sample(planes, grid, "bilinear", "border", False)
-    factor = 1 + config.intensity
-    pixels = pixels.clamp_min_(1e-4).log2_().mul_(_each(factor**gamma)).exp2_()
-    mean, contrast = pixels.mean((1, 2, 3), keepdim=True), _each(factor**contrast)
-    pixels.mul_(contrast).add_(mean * (1 - contrast) + _each(brightness * config.intensity / 4))
-    if masks is not None:
-        # Sampling pads with 0, so shift the values to make what lies outside the image IGNORE.
-        shifted = masks[:, None].float() - Label.IGNORE
-        masks = (functional.grid_sample(shifted, grid, "nearest", "zeros", False)[:, 0] + Label.IGNORE).byte()
-    return pixels.clamp_(0, 1).permute(0, 2, 3, 1), masks
+    height = (1 + config.zoom) ** (zoom + aspect / 2)
+    width = (1 + config.zoom) ** (zoom - aspect / 2) * (flip.sign() if config.flip else 1)
+    centre = side / 2 + draws[:, 4:6] * ((side - size) / 2 + config.shift * size)
+    offsets = torch.arange(size, device=draws.device) + (1 - size) / 2
+    across = torch.stack([width * angle.cos(), width * angle.sin()], 1)
+    down = torch.stack([-height * angle.sin(), height * angle.cos()], 1)
+    return across[..., None] * offsets + centre[..., None], down[..., None] * offsets
 
 
-def _each(values: Tensor) -> Tensor:
-    return values[:, None, None, None]
+def _take(images: Tensor, places: Tensor) -> Tensor:
+    return images.flatten(0, 2).squeeze(1).index_select(0, places)

@@ -12,8 +12,8 @@ from tests.harness import edits_made, job, summary
 pytestmark = pytest.mark.slow
 RUN = [
     *(f"augment.{key}=0" for key in ("rotation", "zoom", "shift", "intensity")),
-    *("model.stem_width=4", "model.token_width=4", "model.depth=1", "sen.k_start=1", "sen.k_max=6"),
-    *("train.steps=900", "train.batch_size=64", "train.learning_rate=0.01", "train.log_every=50"),
+    *("model.stem_width=4", "model.token_width=8", "model.depth=1", "sen.k_start=1", "sen.k_max=6"),
+    *("train.steps=900", "train.batch_size=64", "train.learning_rate=0.005", "train.log_every=50"),
 ]
 
 

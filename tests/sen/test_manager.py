@@ -12,7 +12,7 @@ from pnpscale.sen.utility import Utilities
 from tests.harness import architecture
 
 FLAT = [1.0] * 60
-STAIRS = [0.9 ** (validation // 3) for validation in range(90)]  # each plateau is followed by a gain
+STAIRS = [0.8 ** (validation // 3) for validation in range(90)]  # each plateau is followed by a gain
 
 
 def simulate(losses, useless=(), important=(), harm=0.0, **settings):
@@ -43,7 +43,7 @@ def is_full(shape, manager):
 
 
 def test_nothing_happens_while_the_loss_falls_or_with_a_fixed_model():
-    assert simulate([0.9**validation for validation in range(30)])[1] == []
+    assert simulate([0.8**validation for validation in range(30)])[1] == []
     shape, log, manager = simulate(FLAT, rule="none")
     assert log == []
     assert is_full(shape, manager)
