@@ -57,7 +57,9 @@ class AugmentConfig:
     rotation: float = setting(15.0, "Largest rotation, in degrees.", least=0, most=180)
     zoom: float = setting(0.3, "Largest change of scale.", least=0)
     shift: float = setting(0.1, "Largest shift, as a share of the side.", least=0, most=0.5)
-    intensity: float = setting(0.4, "Largest change of gamma and contrast; brightness follows.", least=0)
+    intensity: float = setting(
+        0.4, "Largest change of contrast; midtones and brightness follow.", least=0, most=0.8
+    )
     flip: bool = setting(False, "Mirror half of the images. Wrong where left and right matter to the label.")
 
 

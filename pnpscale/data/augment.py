@@ -22,8 +22,6 @@ def augment(
     """
     count, side, _, channels = images.shape
     across, down = _coordinates(draws[:, :6], config, size, side)
-    gamma, contrast = ((1 + config.intensity) ** draws[:, 6:8]).T[..., None]
-    brightness = draws[:, 8:9] * config.intensity / 4
     pixels = torch.empty(count, size * size * channels, device=images.device)
     moved = None if masks is None else masks.new_empty(count, size, size)
     at_once = count if images.is_cuda else max(CPU_PIXELS // size**2, 1)
@@ -33,10 +31,9 @@ def augment(
         inside = wanted.clamp(0, side - 1)
         first_rows = torch.arange(len(inside), dtype=torch.int32, device=images.device)[:, None, None] * side
         places = (inside[:, 1] + first_rows).mul_(side).add_(inside[:, 0]).flatten()
-        values = pixels[part].copy_(_take(images[part], places).view(len(inside), -1)).div_(255)
-        values.clamp_min_(1e-4).log2_().mul_(gamma[part]).exp2_()
-        offset = values.mean(1, keepdim=True) * (1 - contrast[part]) + brightness[part]
-        values.mul_(contrast[part]).add_(offset).clamp_(0, 1)
+        _retone(
+            pixels[part].copy_(_take(images[part], places).view(len(inside), -1)), draws[part, 6:], config
+        )
         if masks is not None and moved is not None:
             labels = _take(masks[part, ..., None], places).view(-1, size, size)
             moved[part] = labels.masked_fill_((wanted != inside).any(1), Label.IGNORE)
@@ -54,6 +51,16 @@ def _coordinates(draws: Tensor, config: AugmentConfig, size: int, side: int) -> 
     across = torch.stack([width * angle.cos(), width * angle.sin()], 1)
     down = torch.stack([-height * angle.sin(), height * angle.cos()], 1)
     return across[..., None] * offsets + centre[..., None], down[..., None] * offsets
+
+
+def _retone(values: Tensor, draws: Tensor, config: AugmentConfig) -> None:
+    """From the 0-255 scale to 0-1, in place, with random midtones, contrast and brightness."""
+    midtones, contrast, brightness = draws.T[..., None]
+    bend, contrast = 1.25 * config.intensity * midtones, (1 + config.intensity) ** contrast
+    offset = values.mean(1, keepdim=True) / 255 * (1 - contrast) + brightness * config.intensity / 4
+    # The parabola x + bend·x·(1 − x) is close to a gamma curve, at a fraction of its cost.
+    slope = (values * (-contrast * bend / 255**2)).add_(contrast * (1 + bend) / 255)
+    values.mul_(slope).add_(offset).clamp_(0, 1)
 
 
 def _take(images: Tensor, places: Tensor) -> Tensor:
