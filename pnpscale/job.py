@@ -1,13 +1,14 @@
 """A config made ready to run: data opened, defaults filled in, and mistakes found before Ray starts."""
 
+import dataclasses
 import math
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import yaml
 from upath import UPath
 
-from pnpscale.config.schema import settings
 from pnpscale.config.train import KINDS, TrainConfig
 from pnpscale.data.dataset import Dataset, Label
 from pnpscale.data.phantoms import pack_phantoms
@@ -76,7 +77,7 @@ def prepare(config: TrainConfig, started: float) -> Job:
     dataset = Dataset.open(config.data.path) if config.data.path else _phantoms(folder / "phantoms")
     task = config.task or dataset.task
     batch_size = config.train.batch_size or (16 if task == "segment" else 64)
-    default_steps = _default_steps(dataset, batch_size) if config.data.path else PHANTOM_STEPS
+    default_steps = _default_steps(dataset, task, batch_size) if config.data.path else PHANTOM_STEPS
     steps = config.train.steps or default_steps
     interval = config.sen.interval or min(math.ceil(steps / VALIDATIONS), MAX_INTERVAL)
     job = Job(config, dataset, folder, task, steps, batch_size, interval, started)
@@ -86,10 +87,11 @@ def prepare(config: TrainConfig, started: float) -> Job:
     return job
 
 
-def _default_steps(dataset: Dataset, batch_size: int) -> int:
-    """Small sets need more passes than large ones."""
+def _default_steps(dataset: Dataset, task: str, batch_size: int) -> int:
+    """Small sets need more passes than large ones, and a mask teaches more per pass than a label."""
     samples = dataset.splits["train"].samples
-    return math.ceil(max(1600 * math.sqrt(samples), 10 * samples) / batch_size)
+    seen = (1000 if task == "segment" else 1600) * math.sqrt(samples)
+    return math.ceil(max(seen, 10 * samples) / batch_size)
 
 
 def _phantoms(root: UPath) -> Dataset:
@@ -137,30 +139,27 @@ def _refuse_foreign(folder: UPath) -> None:
 
 def _claim_folder(job: Job) -> None:
     """Write config.yaml, unless the folder holds the results of a different run."""
-    config, path = job.config, job.folder / "config.yaml"
-    filled = {
-        "task": job.task,
-        "train.steps": job.steps,
-        "train.batch_size": job.batch_size,
-        "sen.interval": job.interval,
-    }
-    now = (
-        {key: value for key, _, value in settings(config)}
-        | filled
-        | {"data.fingerprint": job.dataset.fingerprint}
-    )
+    path, record = job.folder / "config.yaml", dataclasses.asdict(job.config) | {"task": job.task}
+    record["data"]["fingerprint"], record["sen"]["interval"] = job.dataset.fingerprint, job.interval
+    record["train"] |= {"steps": job.steps, "batch_size": job.batch_size}
     if path.exists():
-        before = yaml.safe_load(path.read_bytes())
-        if not isinstance(before, dict) or "data.fingerprint" not in before:
+        before = _flat(yaml.safe_load(path.read_bytes()))
+        if "data.fingerprint" not in before:
             raise UserError(f"{path} was not written by pnpscale.train. Choose another run.dir.")
         changes = [
             f"  {key}: {before[key]} → {value}"
-            for key, value in now.items()
+            for key, value in _flat(record).items()
             if before.get(key, value) != value and not key.startswith(MAY_CHANGE)
         ]
         if changes and any((job.folder / name).exists() for name in ("checkpoints", "model")):
-            raise UserError(
-                "\n".join([f"{job.folder} holds a different run. Choose another run.dir, or undo:", *changes])
-            )
+            advice = f"{job.folder} holds a different run. Choose another run.dir, or undo:"
+            raise UserError("\n".join([advice, *changes]))
     if not job.finished:
-        write_whole(path, yaml.safe_dump(now, sort_keys=False).encode())
+        write_whole(path, yaml.safe_dump(record, sort_keys=False).encode())
+
+
+def _flat(record: Any) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in record.items() if isinstance(record, dict) else ():
+        flat |= {f"{name}.{key}": value[key] for key in value} if isinstance(value, dict) else {name: value}
+    return flat

@@ -20,9 +20,9 @@ class Journal:
             kept = [record for record in Follower(path).new_records() if record["step"] <= resumed_at]
             write_whole(path, b"".join(map(_line, kept)))
 
-    def add(self, **record: Any) -> None:
+    def add(self, *records: dict[str, Any]) -> None:
         if self._writes:
-            self._pending.append(_line(record))
+            self._pending += map(_line, records)
             if time.monotonic() - self._flushed > FLUSH_SECONDS:
                 self.flush()
 
@@ -35,15 +35,20 @@ class Journal:
 
 class Follower:
     def __init__(self, path: UPath) -> None:
-        self._path, self._offset = path, 0
+        self._path, self._start, self._last_line = path, 0, b""
 
     def new_records(self) -> list[dict[str, Any]]:
-        if not self._path.exists() or self._path.stat().st_size <= self._offset:
-            return []
-        content = self._path.fs.cat_file(self._path.path, self._offset)
-        whole_lines = content[: content.rfind(b"\n") + 1]
-        self._offset += len(whole_lines)
-        return [json.loads(line) for line in whole_lines.splitlines()]
+        """What was added since the last call; or all records, if a resume has cut the file back."""
+        size = self._path.stat().st_size if self._path.exists() else 0
+        content = self._path.fs.cat_file(self._path.path, self._start) if size > self._start else b""
+        if not content.startswith(self._last_line):
+            self._start, self._last_line = 0, b""
+            return self.new_records()
+        lines = content[: content.rfind(b"\n") + 1].splitlines(keepends=True)
+        new = lines[1:] if self._last_line else lines
+        if lines:
+            self._start, self._last_line = self._start + sum(map(len, lines[:-1])), lines[-1]
+        return [json.loads(line) for line in new]
 
 
 def _line(record: dict[str, Any]) -> bytes:

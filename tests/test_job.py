@@ -67,7 +67,11 @@ def test_the_learning_rate_warms_holds_and_decays(phantoms, tmp_path):
 def test_a_journal_is_cut_back_to_the_checkpoint_even_after_half_a_line(tmp_path):
     path = locate(tmp_path / "metrics.jsonl")
     path.write_text('{"step": 1}\n{"step": 2}\n{"step": 3}\n{"st')
+    follower = Follower(path)
+    assert len(follower.new_records()) == 3
     journal = Journal(path, resumed_at=2, writes=True)
-    journal.add(step=3, again=True)
-    journal.flush()
-    assert Follower(path).new_records() == [{"step": 1}, {"step": 2}, {"step": 3, "again": True}]
+    for record, seen in (({"step": 3, "again": True}, [{"step": 1}, {"step": 2}]), ({"step": 4}, [])):
+        journal.add(record)
+        journal.flush()
+        assert follower.new_records() == [*seen, record]
+        assert follower.new_records() == []

@@ -111,7 +111,7 @@ def _cause(error: "ray.train.WorkerGroupError", job: Job) -> BaseException:
     if any(isinstance(failure, RayTrainError) for failure in failures):
         return UserError(
             f"A worker was killed, often for lack of memory; see {job.folder / 'train.log'}. "
-            "Run the same command to resume, with a higher train.accumulation if memory was short."
+            f"Add run.dir={job.folder} to resume, and raise train.accumulation if memory was short."
         )
     failures[0].add_note(f"\n{error}")  # has the worker's traceback
     return failures[0]

@@ -81,7 +81,7 @@ class Run:
                     "learning_rate": rate,
                 }
                 if engine.step < until:
-                    self.metrics.add(**record)
+                    self.metrics.add(record)
         self._last_record = record  # validation completes the line
         self.totals.train_flops += len(steps) * job.batch_size * engine.architecture.training_flops
 
@@ -90,7 +90,7 @@ class Run:
         loss = self._finite(scores.watched_loss)
         metrics = {f"val_{name}": value for name, value in scores.metrics.items()}
         size = self.engine.architecture.parameters
-        self.metrics.add(**self._last_record, **metrics, sen_loss=loss, parameters=size)
+        self.metrics.add(self._last_record | metrics | {"sen_loss": loss, "parameters": size})
         return loss
 
     def plan_edits(self, loss: float) -> list[Edit]:
@@ -105,8 +105,7 @@ class Run:
             engine.architecture, loss, utilities, partial(self.validation.loss_without, engine)
         )
         ranks.require_agreement(plan, "the edits to make")
-        for edit in plan:
-            self.edits.add(step=engine.step, **dataclasses.asdict(edit))
+        self.edits.add(*({"step": engine.step, **dataclasses.asdict(edit)} for edit in plan))
         self.edits.flush()
         self.totals.planning_seconds += time.monotonic() - began
         return [edit for edit in plan if edit.action != "skip"]

@@ -83,7 +83,7 @@ class Architecture:
             inputs = token if stage == len(widths) - 1 else widths[stage]
             outputs = widths[max(stage - 1, 0)]
             layers[f"up{stage}"] = Layer(
-                "decoder", inputs, outputs, widths[stage] // 2, self.sides[stage] ** 2, kernel=3
+                "decoder", inputs, outputs, -(-widths[stage] // 4), self.sides[stage] ** 2, kernel=3
             )
         # Each position at half resolution gives the logits of its 2×2 pixels.
         return layers | {"head": Layer("head", widths[0], 4, widths[0] // 2, self.sides[0] ** 2)}

@@ -32,7 +32,7 @@ class Display:
             Follower(job.folder / "edits.jsonl"),
         )
         self._latest: dict[str, Any] = {}
-        self._lines = 0
+        self._lines = self._edited_at = 0
 
     def __enter__(self) -> Self:
         job = self._job
@@ -61,7 +61,9 @@ class Display:
             if self._bar.disable and (lines := step * PLAIN_LINES // self._job.steps) > self._lines:
                 self._lines = lines
                 self._console.print(f"step {step:>6}  {text}")
-        made = (edit for edit in self._edits.new_records() if edit["action"] != "skip")
+        new = [edit for edit in self._edits.new_records() if edit["step"] > self._edited_at]
+        self._edited_at = new[-1]["step"] if new else self._edited_at
+        made = (edit for edit in new if edit["action"] != "skip")
         for (step, action), edits in itertools.groupby(made, lambda edit: (edit["step"], edit["action"])):
             sign = "+" if action == "grow" else "-"
             layers = ", ".join(f"{edit['layer']} {sign}{len(edit['groups'])}" for edit in edits)

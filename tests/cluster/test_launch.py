@@ -13,8 +13,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+import pnpscale
 from pnpscale.cluster.local import private_environment
+from pnpscale.storage import locate
 from tests.harness import EAGER, SMALL, edits_made, lines, losses, summary
+from tests.s3 import s3_server
 
 
 class Command:
@@ -142,3 +145,19 @@ def test_a_killed_worker_is_reported_as_that(phantoms, tmp_path):
     assert status == 1
     assert error.startswith("error: A worker was killed")
     assert lines(tmp_path / "metrics.jsonl")
+
+
+@pytest.mark.slow
+def test_data_and_results_can_live_on_s3(one_rank, phantoms, tmp_path):
+    run = "train.steps=12", "device=cpu", *EAGER
+    reference = one_rank.train(phantoms, tmp_path, *run)
+    with s3_server() as s3:
+        for file in phantoms.iterdir():
+            (locate(s3.url) / "data" / file.name).write_bytes(file.read_bytes())
+        s3.refusals = s3.drops = 2
+        with Command(f"{s3.url}/data", locate(s3.url) / "run", *run) as command:
+            assert command.finish()[::2] == (0, "")
+        assert s3.refusals == s3.drops == 0
+        assert losses(command.folder) == pytest.approx(losses(reference), abs=1e-4)
+        assert len(list(command.folder.glob("checkpoints/*/snapshot.json"))) == 2
+        assert pnpscale.load(f"{s3.url}/run/model").band.certified
