@@ -24,14 +24,17 @@ from pnpscale.engine.process import reuse_freed_memory
 from pnpscale.model.operator import normalise
 
 EPOCHS, BATCH = 40, 16
-RATES = (1e-3, 4e-3)  # chosen between on the first seed's validation Dice
+# Normalisation and peak learning rate, chosen among by the first seed's validation Dice.
+RECIPES = (("instance", 4e-3), ("batch", 4e-3), ("batch", 1.5e-2))
 
 
-def unet(data: Path, seed: int, rate: float) -> dict[str, float]:
+def unet(data: Path, seed: int, norm: str, rate: float) -> dict[str, float]:
     began, dataset = time.monotonic(), Dataset.open(data)
     pixels, device = dataset.preprocessing, torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(seed)
-    model = UNet(2, pixels.channels, 1, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2).to(device)
+    model = UNet(2, pixels.channels, 1, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2, norm=norm).to(
+        device
+    )
     reader = SplitReader(dataset, "train", with_masks=True)
     steps = math.ceil(EPOCHS * len(reader) / BATCH)
     adam, criterion = torch.optim.AdamW(model.parameters(), rate, fused=True), DiceCELoss(sigmoid=True)
@@ -50,6 +53,8 @@ def unet(data: Path, seed: int, rate: float) -> dict[str, float]:
         adam.zero_grad()
         schedule.step()
 
+    model.eval()
+
     @torch.no_grad()
     def dice(split: str) -> float:
         cases = SplitReader(dataset, split, with_masks=True).read(np.arange(dataset.splits[split].samples))
@@ -61,29 +66,30 @@ def unet(data: Path, seed: int, rate: float) -> dict[str, float]:
     return {"val": dice("val"), "test": dice("test"), "seconds": time.monotonic() - began}
 
 
+def compare(data: Path, out: Path) -> None:
+    def peer(seed: int, norm: str, rate: float) -> dict[str, float]:
+        return saved(
+            out / f"unet/{data.name}-{seed}-{norm}-{rate}.json", partial(unet, data, seed, norm, rate)
+        )
+
+    recipe, cells = max(RECIPES, key=lambda recipe: peer(SEEDS[0], *recipe)["val"]), []
+    for seed in SEEDS:
+        ours, theirs = (
+            whole_command(data, out / f"default/{data.name}-{seed}", f"seed={seed}"),
+            peer(seed, *recipe),
+        )
+        cells.append((ours["test"]["dice"], ours["seconds"], theirs["test"], theirs["seconds"]))
+    means = map(mean, zip(*cells, strict=True))
+    print(
+        "| {} | {:.3f} | {:.0f} | {:.3f} | {:.0f} | {}, {} |".format(data.name, *means, *recipe), flush=True
+    )
+
+
 def main(sources: Path, out: Path) -> None:
     reuse_freed_memory()  # as our workers do
-    print("| Set | pnpscale Dice | seconds | UNet Dice | seconds | UNet's rate |\n" + "| --- " * 6 + "|")
+    print("| Set | pnpscale Dice | seconds | UNet Dice | seconds | UNet's recipe |\n" + "| --- " * 6 + "|")
     for name in ("breast_ultrasound", "nuclei"):
-        data = packed(sources, out, name)
-
-        def peer(seed: int, rate: float, data: Path = data) -> dict[str, float]:
-            return saved(out / "unet" / f"{data.name}-{seed}-{rate}.json", partial(unet, data, seed, rate))
-
-        rate = max(RATES, key=lambda rate: peer(SEEDS[0], rate)["val"])
-        pairs = [
-            (whole_command(data, out / f"default/{name}-{seed}", f"seed={seed}"), peer(seed, rate))
-            for seed in SEEDS
-        ]
-        cells = [
-            (ours["test"]["dice"], ours["seconds"], theirs["test"], theirs["seconds"])
-            for ours, theirs in pairs
-        ]
-        print(
-            "| {} | {:.3f} | {:.0f} | {:.3f} | {:.0f} | {} |".format(
-                name, *map(mean, zip(*cells, strict=True)), rate
-            )
-        )
+        compare(packed(sources, out, name), out)
 
 
 if __name__ == "__main__":

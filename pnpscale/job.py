@@ -90,7 +90,7 @@ def prepare(config: TrainConfig, started: float) -> Job:
 def _default_steps(dataset: Dataset, task: str, batch_size: int) -> int:
     """Small sets need more passes than large ones, and a mask teaches more per pass than a label."""
     samples = dataset.splits["train"].samples
-    seen = (1000 if task == "segment" else 1600) * math.sqrt(samples)
+    seen = (800 if task == "segment" else 1600) * math.sqrt(samples)
     return math.ceil(max(seen, 10 * samples) / batch_size)
 
 

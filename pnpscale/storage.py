@@ -32,7 +32,7 @@ def is_local(path: UPath) -> bool:
 
 
 @contextmanager
-def reaching(path: UPath) -> Iterator[None]:
+def reaching(path: UPath | str) -> Iterator[None]:
     """Tell of an unreachable store or missing credentials, which botocore does not raise as OSError."""
     try:
         yield

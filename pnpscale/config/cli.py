@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from pnpscale.config.schema import REQUIRED, check_values, settings
 from pnpscale.errors import UserError
+from pnpscale.storage import reaching
 
 Config = TypeVar("Config")
 
@@ -31,7 +32,8 @@ def run_command(name: str, schema: type[Config], action: Callable[[Config], obje
         print(help_text(name, schema))
         return
     try:
-        action(parse(name, schema, arguments))
+        with reaching("The storage"):
+            action(parse(name, schema, arguments))
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
