@@ -29,4 +29,4 @@ lint: install
 	$(BIN)/lint-imports
 
 constraints: install
-	$(BIN)/uv pip compile --quiet --python .venv --all-extras --no-header --no-annotate pyproject.toml -o constraints.txt
+	$(BIN)/uv pip freeze --python .venv --exclude-editable > constraints.txt
