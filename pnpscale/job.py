@@ -139,7 +139,8 @@ def _refuse_foreign(folder: UPath) -> None:
 
 def _claim_folder(job: Job) -> None:
     """Write config.yaml, unless the folder holds the results of a different run."""
-    path, record = job.folder / "config.yaml", dataclasses.asdict(job.config) | {"task": job.task}
+    path, record = job.folder / "config.yaml", dataclasses.asdict(job.config)
+    record["task"] = job.task
     record["data"]["fingerprint"], record["sen"]["interval"] = job.dataset.fingerprint, job.interval
     record["train"] |= {"steps": job.steps, "batch_size": job.batch_size}
     if path.exists():
