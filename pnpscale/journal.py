@@ -40,7 +40,7 @@ class Follower:
     def new_records(self) -> list[dict[str, Any]]:
         """What was added since the last call; or all records, if a resume has cut the file back."""
         size = self._path.stat().st_size if self._path.exists() else 0
-        content = self._path.fs.cat_file(self._path.path, self._start) if size > self._start else b""
+        content = self._path.fs.cat_file(self._path.path, start=self._start) if size > self._start else b""
         if not content.startswith(self._last_line):
             self._start, self._last_line = 0, b""
             return self.new_records()

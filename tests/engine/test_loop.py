@@ -106,7 +106,7 @@ def test_a_damaged_checkpoint_is_named(task, reference, one_rank, phantoms, tmp_
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_bf16_follows_fp32_and_certifies_the_scores_that_predict_gives(two_ranks, phantoms, tmp_path, stage):
-    run = "train.steps=8", "sen.rule=steps", "sen.interval=2", f"zero.stage={stage}"
+    run = "train.steps=8", "sen.rule=steps", "sen.patience=2", "sen.interval=2", f"zero.stage={stage}"
     exact = two_ranks.train(phantoms, tmp_path / "fp32", *run)
     rounded = two_ranks.train(phantoms, tmp_path / "bf16", *run, "precision=bf16")
     assert edits_made(rounded)
@@ -124,11 +124,11 @@ def test_segmentation_learns_and_its_summary_matches_the_predicted_masks(two_ran
     run = (
         "task=segment",
         f"data.crop={crop}",
-        "train.steps=150",
+        "train.steps=300",
         "band.epsilon=0.2",
         "train.learning_rate=0.01",
     )
-    two_ranks.train(phantoms, tmp_path, *run, "sen=fixed", "sen.k_max=2", "sen.interval=150")
+    two_ranks.train(phantoms, tmp_path, *run, "sen=fixed", "sen.k_max=2", "sen.interval=300")
     cases, test = read_split(phantoms, "test"), summary(tmp_path)["test"]
     model = pnpscale.load(tmp_path)
     masks, truth = np.stack([answer.mask for answer in model.predict(cases.images)]), cases.masks == 1

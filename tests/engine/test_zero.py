@@ -94,7 +94,7 @@ def moments_across_a_barrier(plan, stage):
     from pnpscale.engine.zero import Engine
 
     settings = config(f"zero.stage={stage}")
-    engine = Engine(first_snapshot(architecture(k_start=3), 0), settings, torch.float32)
+    engine = Engine(first_snapshot(architecture(rule="none", k_max=3), 0), settings, torch.float32)
     steps(engine, 3)
     before = state(engine.snapshot())
     snapshot = checkpoints.spread(edited(engine.snapshot(), plan, 0))
