@@ -149,7 +149,7 @@ def test_a_killed_worker_is_reported_as_that(phantoms, tmp_path):
 
 @pytest.mark.slow
 def test_data_and_results_can_live_on_s3(one_rank, phantoms, tmp_path):
-    run = "train.steps=12", "device=cpu", *EAGER
+    run = "train.steps=20", "device=cpu", *EAGER
     reference = one_rank.train(phantoms, tmp_path, *run)
     with s3_server() as s3:
         for file in phantoms.iterdir():
