@@ -16,10 +16,10 @@ from pnpscale.config.train import TrainConfig
 from pnpscale.job import Job, prepare
 
 # Model settings, and how many barriers to take the median of.
-SIZES = {
-    "1M": (["model.token_width=160", "sen.k_max=4"], 5),
-    "100M": (["model.token_width=1024", "model.depth=10", "sen.k_max=8"], 1),
-}
+SIZES = [
+    (["model.token_width=160", "sen.k_max=4"], 5),
+    (["model.token_width=1024", "model.depth=10", "sen.k_max=8"], 1),
+]
 
 
 def peak_memory() -> float:
@@ -53,7 +53,7 @@ def measure(job: Job, repeats: int) -> tuple[int, float, float, float]:
 
 def main() -> None:
     print("| Parameters | Stage | Seconds | Training GiB | Barrier GiB | Ratio |\n" + "| --- " * 6 + "|")
-    for settings, repeats in SIZES.values():
+    for settings, repeats in SIZES:
         for stage in (1, 2, 3):
             with tempfile.TemporaryDirectory() as folder:
                 arguments = [
