@@ -10,10 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.runs import on_ranks
-from pnpscale.config.cli import parse
-from pnpscale.config.train import TrainConfig
-from pnpscale.job import Job, prepare
+from benchmarks.runs import job_for, on_ranks
+from pnpscale.job import Job
 
 # Model settings, and how many barriers to take the median of.
 SIZES = [
@@ -63,7 +61,7 @@ def main() -> None:
                     f"zero.stage={stage}",
                     f"run.dir={folder}",
                 ]
-                job = prepare(parse("train", TrainConfig, arguments), time.time())
+                job = job_for(*arguments)
                 size, seconds, training, barrier = map(
                     max, zip(*on_ranks(2, measure, job, repeats), strict=True)
                 )

@@ -7,7 +7,6 @@ SEN's steps, and for SEN's FLOPs.
 """
 
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
@@ -15,10 +14,7 @@ from statistics import mean
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.runs import SEEDS, SETS, packed, without_ray
-from pnpscale.config.cli import parse
-from pnpscale.config.train import TrainConfig
-from pnpscale.job import prepare
+from benchmarks.runs import SEEDS, SETS, job_for, packed, without_ray
 
 WIDTHS = (1, 2, 4, 8)
 
@@ -29,9 +25,7 @@ def fixed(width: int) -> list[str]:
 
 def steps_for(flops: float, data: Path, arguments: list[str]) -> int:
     with TemporaryDirectory() as folder:
-        job = prepare(
-            parse("train", TrainConfig, [f"data.path={data}", f"run.dir={folder}", *arguments]), time.time()
-        )
+        job = job_for(f"data.path={data}", f"run.dir={folder}", *arguments)
     return round(flops / (job.batch_size * job.architecture.training_flops))
 
 

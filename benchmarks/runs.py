@@ -5,6 +5,7 @@ import multiprocessing
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 
 from pnpscale.config.cli import parse
 from pnpscale.config.train import TrainConfig
-from pnpscale.job import prepare
+from pnpscale.job import Job, prepare
 
 SEEDS = (0, 1, 2)
 SETS = {
@@ -20,6 +21,7 @@ SETS = {
     "breast_ultrasound": ["task=segment", "size=96"],
     "nuclei": ["task=segment", "size=96"],
 }
+_HYDRA = threading.Lock()  # it composes through global state
 
 
 def packed(sources: Path, out: Path, name: str) -> Path:
@@ -53,11 +55,14 @@ def whole_command(data: Path, folder: Path, *arguments: str) -> dict[str, Any]:
     return saved(folder / "benchmark.json", measure)
 
 
+def job_for(*arguments: str) -> Job:
+    with _HYDRA:
+        return prepare(parse("train", TrainConfig, arguments), time.time())
+
+
 def without_ray(data: Path, folder: Path, *arguments: str) -> dict[str, Any]:
     """The same training in one process with one thread, so that many runs can go side by side."""
-    job = prepare(
-        parse("train", TrainConfig, [f"data.path={data}", f"run.dir={folder}", *arguments]), time.time()
-    )
+    job = job_for(f"data.path={data}", f"run.dir={folder}", *arguments)
     if not job.finished:
         on_ranks(1, _train, job)
     return json.loads((folder / "summary.json").read_text())
@@ -81,7 +86,7 @@ def _rank(
         return function(*arguments)
 
 
-def _train(job: Any) -> None:
+def _train(job: Job) -> None:
     from pnpscale.engine.loop import train
 
     train(job)
