@@ -14,6 +14,7 @@ from upath import UPath
 
 from pnpscale.cluster.local import private_ray
 from pnpscale.config.train import TrainConfig
+from pnpscale.cores import usable_cores
 from pnpscale.job import prepare
 from pnpscale.report.progress import Display
 from pnpscale.report.summary import summary_text
@@ -25,7 +26,7 @@ def launch(config: TrainConfig) -> None:
     if job.finished:
         print("This run is already finished.")
     else:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        cores = usable_cores()
         with (
             # Ray's socket paths must stay under 104 bytes, which rules out most values of TMPDIR.
             tempfile.TemporaryDirectory(prefix="pnp", dir="/tmp", ignore_cleanup_errors=True) as scratch,

@@ -13,9 +13,10 @@ from scipy import fft, ndimage, sparse
 from scipy.sparse.csgraph import connected_components
 from threadpoolctl import threadpool_limits
 
+from pnpscale.cores import usable_cores
 from pnpscale.data.items import Findings, Item, some
 from pnpscale.data.labels import label_key
-from pnpscale.data.scan import Scan, usable_cores
+from pnpscale.data.scan import Scan
 
 # Later steps take apart a crowd: images that all look alike, such as one template with small marks.
 _DUPLICATE, _SIMILAR = (0.97, 0.99, 0.999), (0.8, 0.9)

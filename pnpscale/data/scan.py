@@ -14,11 +14,11 @@ from functools import partial
 from typing import IO, Any
 
 import numpy as np
-import psutil
 from PIL import Image
 from rich.console import Console
 from rich.progress import track
 
+from pnpscale.cores import usable_cores
 from pnpscale.data import masks
 from pnpscale.data.files import SourceFile
 from pnpscale.data.images import decode, from_array, squash
@@ -79,11 +79,6 @@ def scan_images(items: list[Item], size: int, mapper: Mapper, scan: Scan, findin
 
 def load_mask(encoding: masks.MaskEncoding, size: int, item: Item) -> np.ndarray:
     return encoding.load([file.read() for file in item.masks], size)
-
-
-def usable_cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
 
 
 @contextmanager

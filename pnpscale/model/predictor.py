@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from upath import UPath
 
+from pnpscale.cores import usable_cores
 from pnpscale.data.files import SourceFile, list_images
 from pnpscale.data.images import fit_array, load_image
 from pnpscale.errors import UserError
@@ -54,7 +55,7 @@ class Predictor:
         """As `predict`, holding only two batches at a time."""
         images, size = _named_images(inputs), self.description.preprocessing.size
         batches = iter(lambda: list(itertools.islice(images, max(BATCH_PIXELS // size**2, 1))), [])
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+        with ThreadPoolExecutor(min(usable_cores(), 8)) as threads:
             loading = (
                 [(name, threads.submit(self._load, image)) for name, image in batch] for batch in batches
             )
