@@ -15,7 +15,7 @@ from pnpscale.job import Job
 
 # Model settings, and how many barriers to take the median of.
 SIZES = [
-    (["model.token_width=160", "sen.k_max=4"], 5),
+    (["model.token_width=200", "sen.k_max=4"], 5),
     (["model.token_width=1024", "model.depth=10", "sen.k_max=8"], 1),
 ]
 

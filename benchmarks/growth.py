@@ -1,65 +1,68 @@
 """Whether growth pays: one SEN run against fixed widths and random edits.
 
-usage: python -m benchmarks.growth SOURCES OUT RUNS_AT_ONCE [key=value ...]
+usage: python -m benchmarks.growth SOURCES OUT SHRINK
 
-The keys go to every run. A fixed width is trained twice, each time with a fully decayed learning rate: for
-SEN's steps, and for SEN's FLOPs.
+Images have 1/SHRINK of the side that the other benchmarks use. A fixed width is trained twice, each time with
+a fully decayed learning rate: for SEN's steps, and for SEN's FLOPs.
 """
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from itertools import product
+from concurrent.futures import Future
 from pathlib import Path
-from statistics import mean
+from statistics import mean, stdev
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.runs import SEEDS, SETS, job_for, packed, without_ray
+from benchmarks.runs import SEEDS, SETS, SideBySide, job_for, packed
 
 WIDTHS = (1, 2, 4, 8)
+
+Runs = dict[str, list[Future[dict[str, Any]]]]
 
 
 def fixed(width: int) -> list[str]:
     return ["sen=fixed", f"sen.k_max={width}"]
 
 
-def steps_for(flops: float, data: Path, arguments: list[str]) -> int:
-    with TemporaryDirectory() as folder:
-        job = job_for(f"data.path={data}", f"run.dir={folder}", *arguments)
-    return round(flops / (job.batch_size * job.architecture.training_flops))
+def same_steps() -> dict[str, list[str]]:
+    return {"sen": []} | {f"k{width}-same-steps": fixed(width) for width in WIDTHS}
 
 
-def compare(data: Path, out: Path, pool: ThreadPoolExecutor, common: list[str]) -> None:
-    def start(arms: dict[str, list[str]]) -> dict[tuple[str, int], Any]:
-        return {
-            (arm, seed): pool.submit(
-                without_ray, data, out / f"{arm}-{seed}", *common, *arms[arm], f"seed={seed}"
-            )
-            for arm, seed in product(arms, SEEDS)
-        }
+def same_flops(data: Path, flops: float) -> dict[str, list[str]]:
+    arms = {"random": ["sen.rule=random"]}
+    for width in WIDTHS:
+        with TemporaryDirectory() as folder:
+            job = job_for(f"data.path={data}", f"run.dir={folder}", *fixed(width))
+        steps = round(flops / (job.batch_size * job.architecture.training_flops))
+        arms[f"k{width}-same-flops"] = [*fixed(width), f"train.steps={steps}"]
+    return arms
 
-    runs = start({"sen": [], "random": ["sen.rule=random"]} | {f"k{k}-same-steps": fixed(k) for k in WIDTHS})
-    flops = mean(runs["sen", seed].result()["train_flops"] for seed in SEEDS)
-    runs |= start(
-        {
-            f"k{k}-same-flops": [*fixed(k), f"train.steps={steps_for(flops, data, common + fixed(k))}"]
-            for k in WIDTHS
-        }
-    )
-    for arm in dict.fromkeys(arm for arm, _ in runs):
-        results = [runs[arm, seed].result() for seed in SEEDS]
+
+def show(name: str, runs: Runs) -> None:
+    for arm, futures in runs.items():
+        results = [future.result() for future in futures]
         metric = "dice" if results[0]["task"] == "segment" else "auc"
-        val, test = (mean(result[split][metric] for result in results) for split in ("val", "test"))
-        cost = mean(result["train_flops"] for result in results)
-        print(f"| {data.name} | {arm} | {val:.4f} | {test:.4f} | {cost / 1e12:.1f} |", flush=True)
+        val, test = ([result[split][metric] for result in results] for split in ("val", "test"))
+        cost = mean(result["train_flops"] for result in results) / 1e12
+        quality = f"{mean(val):.3f} | {mean(test):.3f} ± {stdev(test) / len(test) ** 0.5:.3f}"
+        print(f"| {name} | {arm} | {quality} | {cost:.2f} |", flush=True)
 
 
-def main(sources: str, out: str, at_once: str, *common: str) -> None:
-    print("| Set | Arm | Validation | Test | Training TFLOP |\n" + "| --- " * 5 + "|")
-    with ThreadPoolExecutor(int(at_once)) as pool:
-        for name in SETS:
-            compare(packed(Path(sources), Path(out), name), Path(out) / "growth" / name, pool, list(common))
+def main(sources: Path, out: Path, shrink: int) -> None:
+    sets = {name: packed(sources, out, name, shrink) for name in SETS}
+    with SideBySide() as pool:
+
+        def start(data: Path, arms: dict[str, list[str]]) -> Runs:
+            return {arm: pool.seeds(data, out / "growth" / data.name / arm, *arms[arm]) for arm in arms}
+
+        runs = {name: start(data, same_steps()) for name, data in sets.items()}
+        for name, data in sets.items():
+            flops = sum(run.result()["train_flops"] for run in runs[name]["sen"]) / len(SEEDS)
+            runs[name] |= start(data, same_flops(data, flops))
+        print("| Set | Arm | Validation | Test ± standard error | Training TFLOP |\n" + "| --- " * 5 + "|")
+        for name in sets:
+            show(name, runs[name])
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))

@@ -1,33 +1,36 @@
 """Training runs for benchmarks. A finished run is reused, and an interrupted one resumes."""
 
+import contextlib
 import json
 import multiprocessing
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from pnpscale.config.cli import parse
 from pnpscale.config.train import TrainConfig
+from pnpscale.cores import usable_cores
 from pnpscale.job import Job, prepare
 
 SEEDS = (0, 1, 2)
-SETS = {
-    "pneumonia": ["positive=PNEUMONIA", "size=64"],
-    "breast_ultrasound": ["task=segment", "size=96"],
-    "nuclei": ["task=segment", "size=96"],
+SETS = {  # the side in pixels, and the other keys of `pack`
+    "breast_ultrasound": (96, ["task=segment"]),
+    "nuclei": (96, ["task=segment"]),
+    "pneumonia": (64, ["positive=PNEUMONIA"]),
 }
-_HYDRA = threading.Lock()  # it composes through global state
+_LIFETIME = contextlib.ExitStack()  # of a process of SideBySide
 
 
-def packed(sources: Path, out: Path, name: str) -> Path:
-    folder = out / "data" / name
+def packed(sources: Path, out: Path, name: str, shrink: int = 1) -> Path:
+    side, keys = SETS[name]
+    folder = out / "data" / f"{name}-{side // shrink}"
     if not (folder / "dataset.json").exists():
-        command("pack", f"source={sources / name}.zip", f"out={folder}", *SETS[name])
+        command("pack", f"source={sources / name}.zip", f"out={folder}", f"size={side // shrink}", *keys)
     return folder
 
 
@@ -56,16 +59,38 @@ def whole_command(data: Path, folder: Path, *arguments: str) -> dict[str, Any]:
 
 
 def job_for(*arguments: str) -> Job:
-    with _HYDRA:
-        return prepare(parse("train", TrainConfig, arguments), time.time())
+    return prepare(parse("train", TrainConfig, arguments), time.time())
 
 
-def without_ray(data: Path, folder: Path, *arguments: str) -> dict[str, Any]:
-    """The same training in one process with one thread, so that many runs can go side by side."""
-    job = job_for(f"data.path={data}", f"run.dir={folder}", *arguments)
+class SideBySide(ProcessPoolExecutor):
+    """The same training without Ray, a run per core."""
+
+    def __init__(self) -> None:
+        super().__init__(usable_cores(), multiprocessing.get_context("spawn"), _join_alone)
+
+    def seeds(self, data: Path, folder: Path, *arguments: str) -> list[Future[dict[str, Any]]]:
+        """The summary of each seed's run."""
+        keys = ([f"data.path={data}", f"run.dir={folder}-{seed}", f"seed={seed}"] for seed in SEEDS)
+        return [self.submit(_train, *own, *arguments) for own in keys]
+
+
+def _join_alone() -> None:
+    import torch
+
+    from pnpscale.engine.process import joined
+
+    folder = _LIFETIME.enter_context(tempfile.TemporaryDirectory())
+    gpu = 0 if torch.cuda.is_available() else None
+    _LIFETIME.enter_context(joined(f"file://{folder}/rendezvous", 0, 1, 1, gpu))
+
+
+def _train(*arguments: str) -> dict[str, Any]:
+    from pnpscale.engine.loop import train
+
+    job = job_for(*arguments)
     if not job.finished:
-        on_ranks(1, _train, job)
-    return json.loads((folder / "summary.json").read_text())
+        train(job)
+    return json.loads((job.folder / "summary.json").read_text())
 
 
 def on_ranks(count: int, function: Callable[..., Any], *arguments: Any) -> list[Any]:
@@ -84,9 +109,3 @@ def _rank(
 
     with joined(rendezvous, rank, count, 1, 0 if count == 1 and torch.cuda.is_available() else None):
         return function(*arguments)
-
-
-def _train(job: Job) -> None:
-    from pnpscale.engine.loop import train
-
-    train(job)

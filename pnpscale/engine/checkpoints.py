@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import safetensors.torch
-import torch
-from torch import Tensor, distributed
+from torch import Tensor
 from upath import UPath
 
 from pnpscale import ranks
+from pnpscale.engine.assembly import Fragment, assembled
 from pnpscale.errors import UserError
 from pnpscale.model.architecture import Architecture
 from pnpscale.model.operator import parameter_shapes
@@ -100,14 +100,7 @@ def _owners(architecture: Architecture) -> dict[str, int]:
 
 
 def _served(architecture: Architecture, step: int, held: dict[str, Tensor]) -> SpreadSnapshot:
-    owners, shapes = _owners(architecture), parameter_shapes(architecture)
+    def fragment(name: str, role: str) -> Fragment:
+        return (0, held[key]) if (key := f"{name}/{role}") in held else None
 
-    def read(name: str, role: str) -> Tensor:
-        key = f"{name}/{role}"
-        tensor = (
-            held[key].to(ranks.device()) if key in held else torch.empty(shapes[name], device=ranks.device())
-        )
-        distributed.broadcast(tensor, owners[key])
-        return tensor
-
-    return SpreadSnapshot(architecture, step, read, held)
+    return SpreadSnapshot(architecture, step, assembled(architecture, fragment), held)

@@ -41,7 +41,7 @@ def write_results(job: Job, engine: Engine, totals: Totals, layers: dict[str, An
     for name in parameter_shapes(engine.architecture):
         weight = snapshot.read(name, "value")
         if ranks.rank() == 0:
-            weights[name] = weight.cpu()
+            weights[name] = weight.to("cpu", copy=True)
     if ranks.rank() == 0:
         provenance = {
             "data": dataset.fingerprint,

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from pnpscale import ranks
 from pnpscale.config.train import TrainConfig
+from pnpscale.engine.assembly import Fragment, assembled
 from pnpscale.model.operator import Operator
 from pnpscale.model.snapshot import MOMENTS, ROLES, Snapshot
 from pnpscale.objectives.supervised import sample_losses
@@ -62,18 +63,29 @@ class Engine:
 
     def snapshot(self) -> Snapshot:
         """A view of the live engine, good until its next step."""
+        return Snapshot(self.architecture, self.step, assembled(self.architecture, self._fragment))
 
-        def read(name: str, role: str) -> Tensor:
-            if role == "value":
-                return fragments.safe_get_full_fp32_param(self._parameters[name])
-            return fragments.safe_get_full_optimizer_state(self._parameters[name], role)
-
-        return Snapshot(self.architecture, self.step, read)
+    def _fragment(self, name: str, role: str) -> Fragment:
+        parameter = self._parameters[name]
+        if self._stage == 3:
+            own = (
+                fragments.safe_get_local_fp32_param(parameter)
+                if role == "value"
+                else fragments.safe_get_local_optimizer_state(parameter, role)
+            )
+            start = ranks.rank() * own.numel()
+            return start, own[: max(parameter.ds_numel - start, 0)]  # the last ranks hold padding
+        if mapping := parameter._hp_mapping:
+            return mapping.lp_fragment_address.start, mapping.get_hp_fragment(
+                None if role == "value" else role
+            )
+        return None
 
     def close(self) -> None:
         self._engine.destroy()
         del self._engine, self._optimizer, self._parameters, self.model
         gc.collect()  # the engine is full of cycles, and its memory is needed for the next one
+        gc.freeze()  # or each collection would walk all that DeepSpeed has imported
 
     def _restore(self, snapshot: Snapshot) -> None:
         adam = self._optimizer.optimizer
