@@ -26,6 +26,7 @@ MAY_CHANGE = (
     "data.path",
     "run.",
     "workers",
+    "cluster.",
     "device",
     "precision",
     "zero.",

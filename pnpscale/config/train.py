@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pnpscale.config.cluster import ClusterConfig
 from pnpscale.config.schema import section, setting
 
 KINDS = ("tokenizer", "projection", "gmlp", "attention", "decoder", "head")
@@ -143,6 +144,7 @@ class TrainConfig:
         "auto", "auto takes bf16 where the hardware has it.", choices=("auto", "fp32", "bf16")
     )
     seed: int = setting(0, "Decides starting weights, sample order and augmentation.", least=0)
+    cluster: ClusterConfig = section(ClusterConfig)
     zero: ZeroConfig = section(ZeroConfig)
     train: OptimizationConfig = section(OptimizationConfig)
     augment: AugmentConfig = section(AugmentConfig)
