@@ -1,4 +1,5 @@
 defaults:
   - train_schema
+  - preset: laptop
   - sen: semantic
   - _self_

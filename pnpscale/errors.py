@@ -3,3 +3,7 @@
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and the fix."""
+
+
+class Damaged(UserError):
+    """Something stored is not as it was written."""

@@ -32,6 +32,8 @@ MAY_CHANGE = (
     "zero.",
     "train.accumulation",
     "train.log_every",
+    "sen.max_memory",
+    "wandb.",
 )
 
 
@@ -66,6 +68,20 @@ class Job:
         rising = (step + 1) / max(train.warmup * self.steps, 1)
         falling = (self.steps - step) / max(train.decay * self.steps, 1)
         return train.learning_rate * min(rising, 1, falling)
+
+    def samples_at_once(self, workers: int) -> int:
+        """The most that one worker passes through the model together."""
+        return -(-self.batch_size // (workers * self.config.train.accumulation))
+
+    def next_validation(self, step: int) -> int:
+        return min((step // self.interval + 1) * self.interval, self.steps)
+
+    @property
+    def class_shares(self) -> list[float]:
+        """The parts of the training samples that hold not-P and P. Every mask is taken to hold not-P."""
+        split = self.dataset.splits["train"]
+        negatives = split.samples if self.task == "segment" else split.labels[Label.NOT_P]
+        return [negatives / split.samples, split.labels[Label.P] / split.samples]
 
     def may_edit(self, step: int) -> bool:
         train = self.config.train
@@ -145,7 +161,10 @@ def _claim_folder(job: Job) -> None:
     record["data"]["fingerprint"], record["sen"]["interval"] = job.dataset.fingerprint, job.interval
     record["train"] |= {"steps": job.steps, "batch_size": job.batch_size}
     if path.exists():
-        before = _flat(yaml.safe_load(path.read_bytes()))
+        try:
+            before = _flat(yaml.safe_load(path.read_bytes()))
+        except yaml.YAMLError:
+            before = {}
         if "data.fingerprint" not in before:
             raise UserError(f"{path} was not written by pnpscale.train. Choose another run.dir.")
         changes = [

@@ -7,8 +7,14 @@ from torch import Tensor, distributed
 
 Value = TypeVar("Value")
 
-rank = distributed.get_rank
-count = distributed.get_world_size
+
+def rank() -> int:
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+def count() -> int:
+    """A process outside any group is one rank of its own."""
+    return distributed.get_world_size() if distributed.is_initialized() else 1
 
 
 def device() -> torch.device:
@@ -17,12 +23,16 @@ def device() -> torch.device:
 
 
 def total(tensor: Tensor) -> Tensor:
+    if count() == 1:
+        return tensor.cpu()
     summed = tensor.to(device(), copy=True)
     distributed.all_reduce(summed)
     return summed.cpu()
 
 
 def gather(value: Value) -> list[Value]:
+    if count() == 1:
+        return [value]
     values: list[Any] = [None] * count()
     distributed.all_gather_object(values, value)
     return values

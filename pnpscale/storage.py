@@ -3,13 +3,14 @@
 import json
 import os
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from upath import UPath
 
-from pnpscale.errors import UserError
+from pnpscale.errors import Damaged, UserError
 
 Location = str | os.PathLike[str] | UPath
 
@@ -68,15 +69,27 @@ def write_whole(path: UPath, content: bytes) -> None:
         path.write_bytes(content)
         return
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)  # a full disk gets the space back
 
 
 def write_json(path: UPath, content: Any) -> None:
     write_whole(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def write_manifest(path: UPath, version: int, content: dict[str, Any]) -> None:
+    """With a checksum, since one changed digit would leave valid JSON."""
+    write_json(path, {"format": version, **content, "crc32": _checksum(content)})
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
 def read_manifest(path: UPath, what: str, newest_format: int) -> dict[str, Any]:
@@ -88,7 +101,9 @@ def read_manifest(path: UPath, what: str, newest_format: int) -> dict[str, Any]:
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(f"{path.parent} is not {what}: it has no {path.name}.") from None
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise UserError(f"{path} is damaged, or does not describe {what}.") from None
+        raise Damaged(f"{path} is damaged, or does not describe {what}.") from None
     if version > newest_format:
         raise UserError(f"{path} has format {version}, which is newer than this release. Upgrade pnpscale.")
+    if (version > 1 or "crc32" in manifest) and manifest.pop("crc32", None) != _checksum(manifest):
+        raise Damaged(f"{path} is damaged or has been edited.")
     return manifest

@@ -30,7 +30,7 @@ def checkpoint_weights():
     from pnpscale.engine.results import Totals
     from pnpscale.sen.manager import GateState
 
-    snapshot, state = checkpoints.latest(locate(STORED / "classify/checkpoints"))
+    snapshot, state, _ = checkpoints.latest(locate(STORED / "classify/checkpoints"))
     assert Totals(**state["totals"]).train_flops
     assert GateState(**state["gates"]).history
     return {name: tensor.numpy() for name, tensor in tensors(snapshot).items()}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
@@ -43,13 +44,13 @@ def run_command(name: str, schema: type[Config], action: Callable[[Config], obje
 
 def parse(name: str, schema: type[Config], arguments: Sequence[str]) -> Config:
     fields = {key: field for key, field, _ in settings(schema())}
-    overrides = []
+    groups, overrides = _groups(name), []
     literals: dict[str, str | list[str]] = {}
     for argument in arguments:
         key, equals, value = argument.partition("=")
         if not equals:
             raise UserError(f"'{argument}' is not of the form key=value. See --help.")
-        _check_key(key, value, fields)
+        _check_key(key, value, fields, groups)
         # Hydra's grammar rejects or rewrites ordinary paths, class names and regular expressions.
         if key in fields and fields[key].type in (str, str | None):
             literals[key] = _literal(value)
@@ -58,7 +59,7 @@ def parse(name: str, schema: type[Config], arguments: Sequence[str]) -> Config:
             literals[key] = [_literal(item.strip()) for item in items if item.strip()]
         else:
             # `++` lets a mapping take a new entry; the key itself was checked above.
-            overrides.append(argument if key in fields or key in _groups() else f"++{argument}")
+            overrides.append(argument if key in fields or key in groups else f"++{argument}")
     ConfigStore.instance().store(f"{name}_schema", schema)
     try:
         with initialize_config_dir(str(CONFIGS), version_base="1.3"):
@@ -79,11 +80,9 @@ def parse(name: str, schema: type[Config], arguments: Sequence[str]) -> Config:
 
 def help_text(name: str, schema: type) -> str:
     lines = [f"usage: python -m pnpscale.{name} key=value ...", "", textwrap.dedent(f"    {schema.__doc__}")]
-    defaults = schema()
-    for group, options in _groups().items():
-        if hasattr(defaults, group):
-            lines += [f"  {group}={'|'.join(options)}", f"      A preset for the {group}.* keys."]
-    for key, field, value in settings(defaults):
+    for group, options in _groups(name).items():
+        lines += [f"  {group}={'|'.join(options)}", f"      Sets several keys; see configs/{group}."]
+    for key, field, value in settings(schema()):
         shown = " (required)" if value == REQUIRED else "" if value is None else str(value)
         choices = ", ".join(map(str, field.metadata["choices"]))
         text = field.metadata["help"] + (f" Choices: {choices}." if choices else "")
@@ -94,15 +93,18 @@ def help_text(name: str, schema: type) -> str:
     return "\n".join(lines)
 
 
-def _groups() -> dict[str, list[str]]:
-    folders = (folder for folder in CONFIGS.iterdir() if folder.is_dir())
-    return {folder.name: sorted(file.stem for file in folder.glob("*.yaml")) for folder in folders}
+def _groups(command: str) -> dict[str, list[str]]:
+    entries = yaml.safe_load((CONFIGS / f"{command}.yaml").read_bytes())["defaults"]
+    names = (name for entry in entries if isinstance(entry, dict) for name in entry)
+    return {name: sorted(file.stem for file in (CONFIGS / name).glob("*.yaml")) for name in names}
 
 
-def _check_key(key: str, value: str, fields: dict[str, dataclasses.Field[Any]]) -> None:
-    if key in _groups() and any(known.startswith(f"{key}.") for known in fields):
-        if value not in _groups()[key]:
-            raise UserError(f"{key}={value} is not allowed: it must be one of {', '.join(_groups()[key])}.")
+def _check_key(
+    key: str, value: str, fields: dict[str, dataclasses.Field[Any]], groups: dict[str, list[str]]
+) -> None:
+    if key in groups:
+        if value not in groups[key]:
+            raise UserError(f"{key}={value} is not allowed: it must be one of {', '.join(groups[key])}.")
         return
     parent = fields.get(key.rpartition(".")[0])
     if key in fields or (parent and parent.type == dict[str, int]):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pnpscale.config.band import BandConfig
 from pnpscale.config.cluster import ClusterConfig
 from pnpscale.config.schema import section, setting
 
@@ -21,9 +22,9 @@ class RunConfig:
     dir: str | None = setting(
         None, "Where results go; running again resumes. Default: a new folder in runs/."
     )
-    checkpoint_seconds: float = setting(
-        60.0, "Least time between checkpoints. Every edit writes one too.", least=0
-    )
+    checkpoint_seconds: float = setting(60.0, "Time between checkpoints. Every edit writes one too.", least=0)
+    keep: int = setting(3, "How many of the latest checkpoints to keep, besides the best.", least=1)
+    dry: bool = setting(False, "Only print the model's parameters, FLOPs and memory per rank.")
 
 
 @dataclass
@@ -80,6 +81,7 @@ class SenConfig:
         "payoff", "When and where to edit.", choices=("payoff", "post", "steps", "random", "none")
     )
     k_start: int = setting(2, "Groups per layer at the start; a residual layer gets half.", least=1)
+    start_depth: int = setting(1, "GMLP-attention blocks at the start.", least=1)
     k_max: int = setting(8, "The most groups that a layer may have.", least=1)
     k_max_by_kind: dict[str, int] = setting(
         {}, "Limits that replace k_max, as in sen.k_max_by_kind.gmlp=16.", least=0
@@ -90,6 +92,9 @@ class SenConfig:
     max_parameters: int | None = setting(None, "Do not grow past this many parameters.", least=1)
     max_flops: int | None = setting(
         None, "Do not grow past this many FLOPs per forward pass of a sample.", least=1
+    )
+    max_memory: float | None = setting(
+        None, "Do not grow past this many GiB per rank, as estimated. Default: what there is.", least=0
     )
     interval: int | None = setting(
         None, "Steps between validations, each of which may edit. Default: 1/30 of the run.", least=1
@@ -119,11 +124,21 @@ class SenConfig:
 
 
 @dataclass
-class BandConfig:
-    epsilon: float = setting(
-        0.05, "The most negatives called P, and positives called not-P.", between=(0, 0.5)
+class LossConfig:
+    kind: str = setting(
+        "entropy",
+        "Cross-entropy, or that with a penalty on the fixed band and limits on both errors.",
+        choices=("entropy", "band"),
     )
-    delta: float = setting(0.1, "The chance allowed that the band exceeds epsilon.", between=(0, 1))
+    balance: bool = setting(False, "Give P and not-P the same total weight, however rare one is.")
+    band_mass: float = setting(0.25, "For loss.kind=band, the weight of the undecided share.", least=0)
+
+
+@dataclass
+class WandbConfig:
+    project: str | None = setting(None, "Send metrics and edits to this Weights & Biases project.")
+    group: str | None = setting(None, "The group of runs that this one belongs to.")
+    images: bool = setting(False, "Also upload the report's example images, with their file names.")
 
 
 @dataclass
@@ -150,4 +165,6 @@ class TrainConfig:
     augment: AugmentConfig = section(AugmentConfig)
     model: ModelConfig = section(ModelConfig)
     sen: SenConfig = section(SenConfig)
+    loss: LossConfig = section(LossConfig)
     band: BandConfig = section(BandConfig)
+    wandb: WandbConfig = section(WandbConfig)

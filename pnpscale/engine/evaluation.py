@@ -50,7 +50,7 @@ class Evaluation:
     def _batches(self, engine: Engine, most: int) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
         job, count = self._job, len(self._reader)
         samples = np.linspace(0, count - 1, min(most, count)).round().astype(np.int64)
-        batch_size = -(-job.batch_size // (ranks.count() * job.config.train.accumulation))
+        batch_size = job.samples_at_once(ranks.count())
         for numbers, images, labels in evaluation_batches(
             self._reader,
             samples,

@@ -1,7 +1,7 @@
 """A DeepSpeed ZeRO engine built from a snapshot, and read back into one. The only importer of DeepSpeed."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import deepspeed
@@ -47,14 +47,18 @@ class Engine:
         self._restore(snapshot)
 
     def train_step(
-        self, parts: Sequence[tuple[Tensor, Tensor]], batch_size: int, learning_rate: float
+        self,
+        parts: Sequence[tuple[Tensor, Tensor]],
+        batch_size: int,
+        learning_rate: float,
+        losses: Callable[[Tensor, Tensor], Tensor] = sample_losses,
     ) -> Tensor:
         """One optimizer step on this rank's parts of a batch. Returns their share of its mean loss."""
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         shares = []
         for images, labels in parts:
-            loss = sample_losses(self._engine(images.to(self.dtype)), labels).sum() / batch_size
+            loss = losses(self._engine(images.to(self.dtype)), labels).sum() / batch_size
             self._engine.backward(loss * (ranks.count() * len(parts)))  # undoes DeepSpeed's two averages
             self._engine.step()
             shares.append(loss.detach())

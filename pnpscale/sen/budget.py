@@ -20,12 +20,15 @@ def evolving(config: SenConfig, architecture: Architecture) -> list[str]:
 
 
 def starting_architecture(config: SenConfig, empty: Architecture) -> Architecture:
-    """Layers that evolve start at `k_start`, residual ones at half of it, and K at 1. The rest are full."""
+    """Layers that evolve start at `k_start`, residual ones at half of it, and K at `start_depth`."""
     counts = {name: limit(config, empty, name) for name in empty.layers}
     for name in evolving(config, empty):
         layer = empty.layers[name]
         start = -(-config.k_start // 2) if layer.residual else config.k_start
-        counts[name] = 0 if layer.follows.startswith(("gmlp", "attention")) else min(start, counts[name])
+        later = (
+            layer.kind in ("gmlp", "attention") and int(name.removeprefix(layer.kind)) >= config.start_depth
+        )
+        counts[name] = 0 if later else min(start, counts[name])
     return empty.with_groups({name: list(range(count)) for name, count in counts.items()})
 
 

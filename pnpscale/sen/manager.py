@@ -34,8 +34,14 @@ class GateState:
 class GateManager:
     """A group is active while it has tensors, dormant while it is unused budget, or pruned for good."""
 
-    def __init__(self, config: SenConfig, state: GateState, seed: int) -> None:
-        self.config, self.state, self.seed = config, state, seed
+    def __init__(
+        self,
+        config: SenConfig,
+        state: GateState,
+        seed: int,
+        fits: Callable[[Architecture], bool] = lambda _: True,  # in memory
+    ) -> None:
+        self.config, self.state, self.seed, self._fits = config, state, seed, fits
 
     def due(self, loss: float) -> bool:
         """Note a validation loss, and say whether it is time to edit."""
@@ -140,7 +146,7 @@ class GateManager:
         for name in layers:
             before = architecture
             for _ in range(self.config.growth_groups):
-                if not obstacle(self.config, architecture, name):
+                if not self._obstacle(architecture, name):
                     architecture = self._with_new_group(architecture, name)
             edits += self._growth(
                 before, architecture, [name], "on schedule" if self.config.rule == "steps" else "plateau"
@@ -164,7 +170,7 @@ class GateManager:
         while grown is before or grown.flops < before.flops * (1 + self.config.growth):
             # The estimate holds only near the present size, so a layer at most doubles.
             room = [name for name in layers if grown.count(name) < max(2 * before.count(name), 1)]
-            room = [name for name in room if not obstacle(self.config, grown, name)]
+            room = [name for name in room if not self._obstacle(grown, name)]
             if not room:
                 break
             best = max(room, key=lambda name: gain_per_flop(measured, grown, name, importance))
@@ -183,9 +189,14 @@ class GateManager:
         for name in layers:
             if added := after.groups.get(name, [])[before.count(name) :]:
                 edits.append(Edit(name, "grow", added, reason))
-            elif blocked := obstacle(self.config, after, name):
+            elif blocked := self._obstacle(after, name):
                 edits.append(Edit(name, "skip", [], blocked))
         return edits
+
+    def _obstacle(self, architecture: Architecture, name: str) -> str:
+        if budget := obstacle(self.config, architecture, name):
+            return budget
+        return "" if self._fits(self._with_new_group(architecture, name)) else "would not fit in memory"
 
     def _with_new_group(self, architecture: Architecture, name: str) -> Architecture:
         ids = architecture.groups.get(name, [])

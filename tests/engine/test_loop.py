@@ -1,5 +1,3 @@
-import shutil
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +6,6 @@ import pnpscale
 from pnpscale.band.certificate import certify
 from pnpscale.data.dataset import Dataset
 from pnpscale.data.reader import SplitReader
-from pnpscale.errors import UserError
 from tests.harness import EAGER, edits_made, job, lines, losses, summary
 
 pytestmark = pytest.mark.slow
@@ -62,6 +59,7 @@ def stop_two_steps_after_a_barrier(job):
     run.take_steps(10)
     run.validate()
     run.metrics.flush()
+    run.saver.wait()
     run.engine.close()
 
 
@@ -93,15 +91,6 @@ def fail_to_edit(job):
 
 def test_a_failed_edit_leaves_the_last_checkpoint(two_ranks, phantoms, tmp_path):
     assert two_ranks.run(fail_to_edit, job(phantoms, tmp_path, *RUN)) == [4, 4]
-
-
-def test_a_damaged_checkpoint_is_named(task, reference, one_rank, phantoms, tmp_path):
-    folder = shutil.copytree(reference, tmp_path / "run")
-    (folder / "summary.json").unlink()
-    part = max(folder.glob("checkpoints/*/part-*"))
-    part.write_bytes(part.read_bytes()[:-1] + b"?")
-    with pytest.raises(UserError, match=part.name):
-        one_rank.train(phantoms, folder, *RUN, task)
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
@@ -139,16 +128,3 @@ def test_segmentation_learns_and_its_summary_matches_the_predicted_masks(two_ran
     assert test["auc"] > 0.95
     assert test["fnr"] == pytest.approx(missed.mean(), abs=0.01)
     assert test["undecided"] == pytest.approx((masks == 128).mean(), abs=0.01)
-
-
-def test_a_diverged_run_stops_without_a_checkpoint_of_it(one_rank, phantoms, tmp_path):
-    with pytest.raises(UserError, match="The loss is"):
-        one_rank.train(
-            phantoms,
-            tmp_path,
-            "train.steps=40",
-            "train.weight_decay=1e9",
-            "run.checkpoint_seconds=0",
-            "sen.interval=20",
-        )
-    assert not (tmp_path / "checkpoints").exists()

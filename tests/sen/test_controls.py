@@ -67,9 +67,9 @@ def plant_dead_groups(job):
             tensor[..., : tensor.shape[-1] // 3] = 0
         return tensor
 
-    checkpoints.commit(
-        job.folder / "checkpoints", checkpoints.spread(Snapshot(start.architecture, 0, read)), {}
-    )
+    saver = checkpoints.Saver(job.folder / "checkpoints", keep=1)
+    saver.begin(checkpoints.spread(Snapshot(start.architecture, 0, read)), {})
+    saver.wait()
 
 
 @pytest.mark.parametrize("utility", ["semantic", "gradient"])

@@ -1,0 +1,40 @@
+"""An estimate of the memory that training takes on one rank."""
+
+from pnpscale.model.architecture import Architecture, Layer
+
+GIB = 2**30
+
+
+def memory_per_rank(
+    architecture: Architecture, stage: int, ranks: int, samples: int, value_bytes: int
+) -> dict[str, float]:
+    """Bytes by use, for `samples` passing through the model together."""
+    parameters = architecture.parameters
+    whole, largest = parameters * value_bytes, _largest_layer(architecture) * value_bytes
+    return {
+        "weights": whole / ranks + largest if stage == 3 else whole,
+        "gradients": whole / ranks + largest if stage >= 2 else whole,
+        "optimizer": 16 * parameters / ranks,  # fp32 weights, gradients and two moments
+        "activations": samples * value_bytes * saved_values(architecture),
+    }
+
+
+def saved_values(architecture: Architecture) -> int:
+    """How many numbers the backward pass keeps per sample."""
+    layers = architecture.layers
+    return sum(_saved(layers[name], len(ids)) for name, ids in architecture.groups.items())
+
+
+def _saved(layer: Layer, groups: int) -> int:
+    hidden = groups * layer.group_size
+    if layer.kind == "attention":  # query, key, value and result, and each head's map
+        return layer.positions * (2 * layer.inputs + 5 * hidden + groups * layer.positions)
+    if layer.kernel:  # before the norm, before the activation, and after it
+        return layer.positions * (layer.stride**2 * layer.inputs + 3 * hidden)
+    return layer.positions * (2 * layer.inputs + 3 * hidden)
+
+
+def _largest_layer(architecture: Architecture) -> int:
+    return max(
+        architecture.count(name) * layer.group_parameters for name, layer in architecture.layers.items()
+    )

@@ -1,0 +1,44 @@
+"""The dry run: what a config would take, without training."""
+
+import dataclasses
+import tempfile
+import time
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from pnpscale.config.train import TrainConfig
+from pnpscale.job import prepare
+from pnpscale.model.memory import GIB, memory_per_rank
+from pnpscale.sen.budget import starting_architecture
+
+
+def dry_run(config: TrainConfig) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        job = prepare(
+            dataclasses.replace(config, run=dataclasses.replace(config.run, dir=folder)), time.time()
+        )
+    precision, value_bytes = ("bf16", 2) if config.precision == "bf16" else ("fp32", 4)
+    layout = config.zero.stage, config.workers, job.samples_at_once(config.workers), value_bytes
+    largest = starting_architecture(dataclasses.replace(config.sen, rule="none"), job.architecture)
+    columns = []
+    for model in (job.architecture, largest):
+        memory = memory_per_rank(model, *layout)
+        columns.append(
+            {
+                "Parameters": f"{model.parameters:,}",
+                "Training FLOPs per sample": f"{model.training_flops:.3g}",
+                "Training FLOPs of all steps": f"{model.training_flops * job.batch_size * job.steps:.3g}",
+                "Memory per rank, GiB": f"{sum(memory.values()) / GIB:.2f}",
+                **{f"  {use}": f"{size / GIB:.2f}" for use, size in memory.items()},
+            }
+        )
+    table = Table("", Column("At the start", justify="right"), Column("At k_max", justify="right"), box=None)
+    for name in columns[0]:
+        table.add_row(name, *(column[name] for column in columns))
+    print(
+        f"{job.steps:,} steps of {job.batch_size} samples at {largest.size} px; "
+        f"workers={config.workers}, ZeRO stage {config.zero.stage}, {precision}."
+    )
+    Console().print(table)
+    print("Memory is an estimate. Python and the libraries take about 1 GiB more per rank.")
