@@ -1,9 +1,9 @@
 """Whether growth pays: one SEN run against fixed widths and random edits.
 
-usage: python -m benchmarks.growth SOURCES OUT SHRINK
+usage: python -m benchmarks.growth SOURCES OUT SIDE
 
-Images have 1/SHRINK of the side that the other benchmarks use. A fixed width is trained twice, each time with
-a fully decayed learning rate: for SEN's steps, and for SEN's FLOPs.
+SIDE is the images' size in pixels. A fixed width is trained twice, each time with a fully decayed learning
+rate: for SEN's steps, and for SEN's FLOPs.
 """
 
 import sys
@@ -48,8 +48,8 @@ def show(name: str, runs: Runs) -> None:
         print(f"| {name} | {arm} | {quality} | {cost:.2f} |", flush=True)
 
 
-def main(sources: Path, out: Path, shrink: int) -> None:
-    sets = {name: packed(sources, out, name, shrink) for name in SETS}
+def main(sources: Path, out: Path, side: int) -> None:
+    sets = {name: packed(sources, out, name, side) for name in SETS}
     with SideBySide() as pool:
 
         def start(data: Path, arms: dict[str, list[str]]) -> Runs:

@@ -26,11 +26,11 @@ SETS = {  # the side in pixels, and the other keys of `pack`
 _LIFETIME = contextlib.ExitStack()  # of a process of SideBySide
 
 
-def packed(sources: Path, out: Path, name: str, shrink: int = 1) -> Path:
-    side, keys = SETS[name]
-    folder = out / "data" / f"{name}-{side // shrink}"
+def packed(sources: Path, out: Path, name: str, side: int | None = None) -> Path:
+    side, keys = side or SETS[name][0], SETS[name][1]
+    folder = out / "data" / f"{name}-{side}"
     if not (folder / "dataset.json").exists():
-        command("pack", f"source={sources / name}.zip", f"out={folder}", f"size={side // shrink}", *keys)
+        command("pack", f"source={sources / name}.zip", f"out={folder}", f"size={side}", *keys)
     return folder
 
 
@@ -71,7 +71,7 @@ class SideBySide(ProcessPoolExecutor):
     def seeds(self, data: Path, folder: Path, *arguments: str) -> list[Future[dict[str, Any]]]:
         """The summary of each seed's run."""
         keys = ([f"data.path={data}", f"run.dir={folder}-{seed}", f"seed={seed}"] for seed in SEEDS)
-        return [self.submit(_train, *own, *arguments) for own in keys]
+        return [self.submit(_train, *own, "run.report=false", *arguments) for own in keys]
 
 
 def _join_alone() -> None:

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from typing import Any
 
 from upath import UPath
@@ -12,9 +13,12 @@ FLUSH_SECONDS = 1.0  # appending to an object store rewrites the object
 
 
 class Journal:
-    def __init__(self, path: UPath, resumed_at: int, writes: bool) -> None:
+    def __init__(
+        self, path: UPath, resumed_at: int, writes: bool, copy_to: Callable[[dict[str, Any]], None]
+    ) -> None:
         """Cuts the file back to the checkpoint's step."""
         self._path, self._writes, self._flushed = path, writes, 0.0
+        self._copy_to = copy_to
         self._pending: list[bytes] = []
         if writes:
             kept = [record for record in Follower(path).new_records() if record["step"] <= resumed_at]
@@ -22,7 +26,9 @@ class Journal:
 
     def add(self, *records: dict[str, Any]) -> None:
         if self._writes:
-            self._pending += map(_line, records)
+            for record in records:
+                self._pending.append(_line(record))
+                self._copy_to(record)
             if time.monotonic() - self._flushed > FLUSH_SECONDS:
                 self.flush()
 

@@ -1,7 +1,7 @@
 """python -m pnpscale.predict"""
 
 from pnpscale.config.cli import run_command
-from pnpscale.config.predict import PredictConfig
+from pnpscale.config.deploy import PredictConfig
 
 
 def main(config: PredictConfig) -> None:

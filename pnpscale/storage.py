@@ -1,10 +1,12 @@
 """Local paths and fsspec URLs behind one path type."""
 
+import csv
+import io
 import json
 import os
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -81,6 +83,18 @@ def write_whole(path: UPath, content: bytes) -> None:
 
 def write_json(path: UPath, content: Any) -> None:
     write_whole(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def write_csv(path: UPath, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    text = io.StringIO()
+    cells = ([csv_text(cell) if isinstance(cell, str) else cell for cell in row] for row in [header, *rows])
+    csv.writer(text).writerows(cells)
+    write_whole(path, text.getvalue().encode())
+
+
+def csv_text(text: str) -> str:
+    """A cell that a spreadsheet shows as text and does not run as a formula."""
+    return "'" + text if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
 def write_manifest(path: UPath, version: int, content: dict[str, Any]) -> None:

@@ -21,6 +21,7 @@ SMALL = [
     "train.batch_size=13",
     "precision=fp32",
     "train.log_every=1",
+    "run.report=false",
 ]
 # Every validation is a plateau and no prune is refused, so that a short run makes both kinds of edit.
 EAGER = [

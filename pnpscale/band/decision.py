@@ -15,11 +15,18 @@ class Band:
 
     lower: float
     upper: float
-    epsilon: float
+    epsilon: float  # the larger of the two limits
     delta: float
     certified: bool
     negatives: int  # independent calibration cases of each class
     positives: int
+    rule: str = "class"  # as band.rule; under joint, both counts are of all cases
+    epsilon_fp: float | None = None
+    epsilon_fn: float | None = None
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return self.epsilon_fp or self.epsilon, self.epsilon_fn or self.epsilon
 
     def choose(self, probabilities: ArrayLike, answers: tuple[Any, Any, Any] = DECISIONS) -> np.ndarray:
         """The first, second or third of `answers` for each probability below, in or above the band."""

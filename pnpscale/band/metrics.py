@@ -1,46 +1,137 @@
-"""Quality of scores, and of the decisions that a band makes from them."""
+"""Quality of scores, and of the decisions that a band makes from them, with 95% intervals.
+
+Cases of one group are not independent. So an interval is Clopper and Pearson's for the number of independent
+cases that would give the variance seen between groups (Korn and Graubard).
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import betaincinv
 
-from pnpscale.band.certificate import ClassScores
+from pnpscale.band.certificate import ClassScores, p_value
 from pnpscale.band.decision import Band
+
+TAIL = 0.025
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Counts per case: of its pixels, or of the one answer that a classifier gives."""
+
+    zones: np.ndarray  # cases × (not-P, P, ambiguous) × (called not-P, undecided, called P)
+    found: np.ndarray  # cases × (not-P, P): how many score 0.5 or more
+    groups: np.ndarray
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self.zones[:, :2].sum(2)
+
+    @property
+    def errors(self) -> np.ndarray:
+        """Per case, its not-P called P and its P called not-P."""
+        return np.column_stack([self.zones[:, 0, 2], self.zones[:, 1, 0]])
+
+    @property
+    def dice(self) -> np.ndarray:
+        total = self.found.sum(1) + self.sizes[:, 1]
+        return np.where(total > 0, 2 * self.found[:, 1] / np.maximum(total, 1), 1)
 
 
 def auc(negatives: ClassScores, positives: ClassScores) -> float | None:
     """The chance that a positive outscores a negative, with ties counted as half."""
-    pairs = negatives.weights.sum() * positives.weights.sum()
-    if not pairs:
+    if not (negatives.weights.sum() and positives.weights.sum()):
         return None
-    order = np.argsort(negatives.scores)
-    scores, below = negatives.scores[order], np.concatenate([[0], np.cumsum(negatives.weights[order])])
-    beaten = (
-        below[scores.searchsorted(positives.scores, "left")]
-        + below[scores.searchsorted(positives.scores, "right")]
+    return float(np.average(_share_below(negatives, positives.scores), weights=positives.weights))
+
+
+def auc_estimate(probabilities: np.ndarray, tally: Tally) -> Estimate | None:
+    """For a classifier, with DeLong's variance summed within groups."""
+    members = tally.sizes.T > 0
+    negatives, positives = (ClassScores.of(probabilities[member]) for member in members)
+    if (value := auc(negatives, positives)) is None:
+        return None
+    influence = np.zeros(len(probabilities))
+    influence[members[0]] = (1 - _share_below(positives, negatives.scores) - value) / negatives.units
+    influence[members[1]] = (_share_below(negatives, positives.scores) - value) / positives.units
+    rarer = min(len(np.unique(tally.groups[member])) for member in members)
+    return _estimate(value, influence, tally.groups, rarer)
+
+
+def decision_estimates(tally: Tally) -> dict[str, Estimate | None]:
+    """Accuracy, sensitivity, specificity and J are at 0.5. None where a class is lacking."""
+    sizes, groups = tally.sizes, tally.groups
+    right = np.column_stack([sizes[:, 0] - tally.found[:, 0], tally.found[:, 1]])
+    specificity, sensitivity = (share(right[:, side], sizes[:, side], groups) for side in (0, 1))
+    # A mask counts once however large it is, as in the certificate.
+    wrong = tally.errors / np.maximum(sizes, 1)
+    return {
+        "accuracy": share(right.sum(1), sizes.sum(1), groups),
+        "sensitivity": sensitivity,
+        "specificity": specificity,
+        "youden_j": _youden_j(sensitivity, specificity) if sensitivity and specificity else None,
+        "undecided": share(tally.zones[:, :2, 1].sum(1), sizes.sum(1), groups),
+        "fpr": share(wrong[:, 0], sizes[:, 0] > 0, groups),
+        "fnr": share(wrong[:, 1], sizes[:, 1] > 0, groups),
+        "ambiguous_undecided": share(tally.zones[:, 2, 1], tally.zones[:, 2].sum(1), groups),
+    }
+
+
+def share(part: np.ndarray, whole: np.ndarray, groups: np.ndarray) -> Estimate | None:
+    if not whole.sum():
+        return None
+    value = part.sum() / whole.sum()
+    counted = whole > 0
+    influence = (part - value * whole)[counted] / whole.sum()
+    return _estimate(value, influence, groups[counted], len(np.unique(groups[counted])))
+
+
+def contradicted(band: Band, tally: Tally) -> list[str]:
+    """Which of `fpr` and `fnr` are above their certified limits by more than chance explains."""
+    names = []
+    for side, (name, limit) in enumerate(zip(("fpr", "fnr"), band.limits, strict=True)):
+        sizes = tally.sizes.sum(1) if band.rule == "joint" else tally.sizes[:, side]
+        counted = sizes > 0
+        cases = ClassScores.of(tally.errors[counted, side] / sizes[counted], tally.groups[counted])
+        right = 1 - cases.scores
+        binary = bool((cases.weights == 1).all() and np.isin(right, (0, 1)).all())
+        if (
+            band.certified
+            and cases.units
+            and p_value(cases.weights @ right, cases.units, 1 - limit, binary) < TAIL
+        ):
+            names.append(name)
+    return names
+
+
+def _share_below(side: ClassScores, scores: np.ndarray) -> np.ndarray:
+    order = np.argsort(side.scores)
+    own, below = side.scores[order], np.concatenate([[0], np.cumsum(side.weights[order])])
+    return (
+        (below[own.searchsorted(scores, "left")] + below[own.searchsorted(scores, "right")]) / 2 / below[-1]
     )
-    return float(positives.weights @ beaten / 2 / pairs)
 
 
-def quality(band: Band, negatives: ClassScores, positives: ClassScores) -> dict[str, float | None]:
-    """Accuracy and Youden's J at 0.5, AUC, and the undecided share. None where a class is lacking."""
-    scores = np.concatenate([negatives.scores, positives.scores])
-    weights = np.concatenate([negatives.weights, positives.weights])
-    right = [negatives.scores < 0.5, positives.scores >= 0.5]
-    specificity, sensitivity = _share(right[0], negatives.weights), _share(right[1], positives.weights)
-    return {
-        "auc": auc(negatives, positives),
-        "accuracy": _share(np.concatenate(right), weights),
-        "youden_j": None if specificity is None or sensitivity is None else sensitivity + specificity - 1,
-        "undecided": _share(band.choose(scores, (False, True, False)), weights),
-    }
+def _estimate(value: float, influence: np.ndarray, groups: np.ndarray, units: int) -> Estimate:
+    value = float(np.clip(value, 0, 1))
+    variance = np.square(np.bincount(np.unique(groups, return_inverse=True)[1], influence)).sum()
+    cases = value * (1 - value) / variance if variance > 1e-18 and 0 < value < 1 else units
+    hits, misses = value * cases, (1 - value) * cases
+    low = betaincinv(hits, misses + 1, TAIL) if hits else 0
+    high = betaincinv(hits + 1, misses, 1 - TAIL) if misses else 1
+    return Estimate(value, float(low), float(high))
 
 
-def error_rates(band: Band, negatives: ClassScores, positives: ClassScores) -> dict[str, float | None]:
-    """The two rates that the band bounds."""
-    return {
-        "fpr": _share(negatives.scores > band.upper, negatives.weights),
-        "fnr": _share(positives.scores < band.lower, positives.weights),
-    }
-
-
-def _share(chosen: np.ndarray, weights: np.ndarray) -> float | None:
-    return float(weights[chosen].sum() / weights.sum()) if weights.sum() else None
+def _youden_j(*rates: Estimate) -> Estimate:
+    """The two rates come from different cases, so their margins add in squares."""
+    value = sum(rate.value for rate in rates) - 1
+    down, up = (math.hypot(*(rate[end] - rate.value for rate in rates)) for end in (1, 2))
+    return Estimate(value, value - down, value + up)

@@ -19,8 +19,8 @@ class BandConfig:
         "fixed takes alpha and beta, and certifies nothing.",
         choices=("class", "joint", "fixed"),
     )
-    alpha: float = setting(0.1, "A fixed band says P from 1 - alpha upward.", between=(0, 0.5))
-    beta: float = setting(0.1, "A fixed band says not-P from beta downward.", between=(0, 0.5))
+    alpha: float = setting(0.1, "A fixed band says P above 1 - alpha.", between=(0, 0.5))
+    beta: float = setting(0.1, "A fixed band says not-P below beta.", between=(0, 0.5))
 
     @property
     def limits(self) -> tuple[float, float]:

@@ -24,6 +24,7 @@ class RunConfig:
     )
     checkpoint_seconds: float = setting(60.0, "Time between checkpoints. Every edit writes one too.", least=0)
     keep: int = setting(3, "How many of the latest checkpoints to keep, besides the best.", least=1)
+    report: bool = setting(True, "Write report.html, which takes a few more passes over the test split.")
     dry: bool = setting(False, "Only print the model's parameters, FLOPs and memory per rank.")
 
 
@@ -45,7 +46,7 @@ class OptimizationConfig:
     accumulation: int = setting(
         1, "Parts in which each worker takes its share of a batch, to save memory.", least=1
     )
-    learning_rate: float = setting(1e-3, "AdamW's peak learning rate.", between=(0, 1))
+    learning_rate: float = setting(3e-3, "AdamW's peak learning rate.", between=(0, 1))
     weight_decay: float = setting(0.05, "AdamW's weight decay.", least=0)
     warmup: float = setting(0.03, "Share of the steps over which the learning rate rises.", least=0, most=1)
     decay: float = setting(

@@ -1,5 +1,6 @@
 """The packed format: what `dataset.json` and the index files hold."""
 
+import csv
 import dataclasses
 import hashlib
 import io
@@ -116,6 +117,16 @@ class Dataset:
         if index.dtype != INDEX:
             raise UserError(f"{path} is not an index in this release's layout. Pack again.")
         return index
+
+    def sources(self, split: str) -> list[str]:
+        """What each sample of a split was packed from. Generated data has only their numbers."""
+        path = self.root / self.folder / "samples.csv"
+        rows = csv.DictReader(io.StringIO(path.read_text("utf-8"), newline="")) if path.exists() else ()
+        names, count = (
+            [row["source"] for row in rows if row.get("split") == split],
+            self.splits[split].samples,
+        )
+        return names if len(names) == count else [f"{split} {number}" for number in range(count)]
 
 
 def fingerprint_of(indexes: Iterable[np.ndarray]) -> str:

@@ -98,11 +98,6 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFKC", text).strip().casefold()
 
 
-def csv_text(text: str) -> str:
-    """A cell that a spreadsheet shows as text and does not run as a formula."""
-    return "'" + text if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
-
-
 def is_litter(name: str) -> bool:
     return any(part.startswith((".", "~$")) or part.lower() in _LITTER for part in name.split("/"))
 

@@ -1,10 +1,8 @@
 """`pack` from end to end: find, read, check, split, write."""
 
-import csv
 import dataclasses
-import io
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -13,7 +11,6 @@ from upath import UPath
 from pnpscale.config.pack import PackConfig
 from pnpscale.data.dataset import SPLITS, Dataset, Label
 from pnpscale.data.duplicates import mark_duplicates
-from pnpscale.data.files import csv_text
 from pnpscale.data.foreign import index_split
 from pnpscale.data.images import with_channels
 from pnpscale.data.items import LABEL_NAMES, Findings, Item
@@ -26,7 +23,7 @@ from pnpscale.data.splits import leave_out_leaks, make_splits
 from pnpscale.data.writer import PixelStatistics, Sample, write_dataset, write_indexes
 from pnpscale.errors import UserError
 from pnpscale.report.audit import audit_page
-from pnpscale.storage import locate, reaching, write_whole
+from pnpscale.storage import locate, reaching, write_csv, write_whole
 
 
 def pack(config: PackConfig) -> Dataset:
@@ -54,8 +51,8 @@ def pack(config: PackConfig) -> Dataset:
             else:
                 dataset, keys = _write(folder, items, scan, channels, config)
             rows = ((key, item.name, item.split, int(item.label), item.group) for item, key in keys.items())
-            _write_csv(folder / "samples.csv", ("key", "source", "split", "label", "group"), rows)
-            _write_csv(folder / "left_out.csv", ("source", "reason"), findings.left_out)
+            write_csv(folder / "samples.csv", ("key", "source", "split", "label", "group"), rows)
+            write_csv(folder / "left_out.csv", ("source", "reason"), findings.left_out)
             write_whole(
                 folder / "audit.html", audit_page(dataset, found, items, scan, findings, auc).encode()
             )
@@ -132,9 +129,3 @@ def _index(
     dataset = write_indexes(folder, config.task, config.positive, statistics.result(), indexes)
     masks = dataclasses.asdict(encoding) if encoding else None
     return dataclasses.replace(dataset, foreign=True, mask_encoding=masks), keys
-
-
-def _write_csv(path: UPath, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    text = io.StringIO()
-    csv.writer(text).writerows([header, *([csv_text(str(cell)) for cell in row] for row in rows)])
-    write_whole(path, text.getvalue().encode())

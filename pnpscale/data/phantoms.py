@@ -69,7 +69,7 @@ def bayes_scores(images: np.ndarray) -> np.ndarray:
             likelihood_ratio = np.exp(contrast * match - contrast**2 * energy / 2).mean((1, 2))
             evidence.append(prior * likelihood_ratio)
             targets.append(TARGETS[label])
-    return np.array(targets) @ np.array(evidence) / np.sum(evidence, 0)
+    return np.minimum(np.array(targets) @ np.array(evidence) / np.sum(evidence, 0), 1)
 
 
 def pack_phantoms(root: UPath, counts: dict[str, int] = COUNTS) -> Dataset:

@@ -16,10 +16,9 @@ from pnpscale.data.batches import training_batches
 from pnpscale.data.order import share
 from pnpscale.data.reader import SplitReader
 from pnpscale.engine import checkpoints
-from pnpscale.engine.evaluation import Evaluation
 from pnpscale.engine.failures import explained
 from pnpscale.engine.hardware import choose_dtype, memory_check
-from pnpscale.engine.results import Totals, write_results
+from pnpscale.engine.results import Totals, held_out, write_results
 from pnpscale.engine.zero import Engine
 from pnpscale.job import Job
 from pnpscale.journal import Journal
@@ -27,8 +26,10 @@ from pnpscale.model.operator import normalise
 from pnpscale.model.snapshot import Snapshot, first_snapshot
 from pnpscale.objectives.band import BandLoss
 from pnpscale.objectives.supervised import Supervised
+from pnpscale.report.tracking import Tracker
 from pnpscale.sen.edits import Edit, edited
 from pnpscale.sen.manager import GateManager, GateState
+from pnpscale.sen.utility import Utilities
 
 PULSE_STEPS = 10  # between the moments at which the ranks compare notes
 
@@ -62,10 +63,11 @@ class Run:
         self.objective = _objective(job, state.get("objective", {}))
         self.engine = Engine(snapshot, job.config, dtype)
         self.reader = SplitReader(job.dataset, "train", with_masks=job.task == "segment")
-        self.validation = Evaluation(job, "val")
+        self.validation = held_out(job, "val")
         self.saver = checkpoints.Saver(job.folder / "checkpoints", job.config.run.keep)
+        self.tracker = Tracker(job, active=ranks.rank() == 0)
         self.metrics, self.edits = (
-            Journal(job.folder / name, snapshot.step, writes=ranks.rank() == 0)
+            Journal(job.folder / name, snapshot.step, writes=ranks.rank() == 0, copy_to=self.tracker.add)
             for name in ("metrics.jsonl", "edits.jsonl")
         )
         self._notice = " ".join([*faults, f"Resumed from step {snapshot.step} instead."]) if faults else ""
@@ -123,7 +125,7 @@ class Run:
         self._notice = ""
 
     def validate(self) -> float:
-        scores = self.validation.score(self.engine)
+        scores = self.validation.score(self.engine.model)
         loss = self._finite(scores.watched_loss)
         metrics = {f"val_{name}": value for name, value in scores.metrics.items()}
         size = self.engine.architecture.parameters
@@ -137,10 +139,9 @@ class Run:
         if not (self.manager.due(loss) and self.job.may_edit(engine.step)):
             return []
         began = time.monotonic()
-        utilities = self.validation.utilities(engine)
-        self.manager.record(engine.architecture, utilities)
+        utilities = self._utilities()
         plan = self.manager.plan(
-            engine.architecture, loss, utilities, partial(self.validation.loss_without, engine)
+            engine.architecture, loss, utilities, partial(self.validation.loss_without, engine.model)
         )
         ranks.require_agreement(plan, "the edits to make")
         self.edits.add(*({"step": engine.step, **dataclasses.asdict(edit)} for edit in plan))
@@ -170,11 +171,19 @@ class Run:
         self._count_time()
         if self.engine.dtype != torch.float32:  # the band must fit the scores that predict will give
             self._rebuild(checkpoints.spread(self.engine.snapshot()), torch.float32)
-        self.manager.record(self.engine.architecture, self.validation.utilities(self.engine))
-        write_results(self.job, self.engine, self.totals, self.manager.census(self.engine.architecture))
+        self._utilities()
+        layers = self.manager.census(self.engine.architecture)
+        self.tracker.conclude(write_results(self.job, self.engine, self.totals, layers))
 
     def close(self) -> None:
         self.saver.close()
+        self.tracker.close()
+
+    def _utilities(self) -> dict[str, Utilities]:
+        sen = self.config.sen
+        utilities = self.validation.utilities(self.engine.model, sen.utility_samples, sen.lambda_bg)
+        self.manager.record(self.engine.architecture, utilities)
+        return utilities
 
     def _rebuild(self, snapshot: Snapshot, dtype: torch.dtype) -> None:
         self.engine.close()

@@ -2,15 +2,19 @@
 
 import dataclasses
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
 from pnpscale import ranks
+from pnpscale.band import Band
 from pnpscale.band.certificate import certify_classes
-from pnpscale.band.metrics import error_rates, quality
-from pnpscale.engine.evaluation import Evaluation
 from pnpscale.engine.zero import Engine
+from pnpscale.evaluation.assessment import assess, metrics_of
+from pnpscale.evaluation.curves import price_of_limits
+from pnpscale.evaluation.held_out import HeldOut
 from pnpscale.job import Job
 from pnpscale.model.bundle import Description, save_bundle
+from pnpscale.model.familiarity import CASES, Familiarity
 from pnpscale.model.operator import parameter_shapes
 from pnpscale.storage import write_json
 
@@ -24,19 +28,39 @@ class Totals:
     startup_seconds: float = 0.0
 
 
-def write_results(job: Job, engine: Engine, totals: Totals, layers: dict[str, Any]) -> None:
-    config, dataset = job.config, job.dataset
-    negatives, positives = Evaluation(job, "calibration").score(engine, for_band=True).units
-    band = certify_classes(negatives, positives, config.band.epsilon, config.band.delta)
+def held_out(job: Job, split: str) -> HeldOut:
+    return HeldOut(job.dataset, [split], job.task, job.samples_at_once(ranks.count()))
+
+
+def write_results(job: Job, engine: Engine, totals: Totals, layers: dict[str, Any]) -> dict[str, Any]:
+    """Returns the summary."""
+    config, model = job.config, engine.model
+    splits = {name: held_out(job, name) for name, split in job.dataset.splits.items()}
+    calibration = splits["calibration"].score(model, with_bins=True, joint=config.band.rule == "joint").units
+    band = certify_classes(calibration, config.band)
+    familiarity = Familiarity.fit(*(splits[name].traits(model, CASES) for name in ("train", "val")))
+    judged = {
+        name: splits[name].judge(model, band, familiarity) for name in ("val", "test") if len(splits[name])
+    }
     summary = {"task": job.task, "steps": job.steps, **dataclasses.asdict(totals)}
-    summary |= {"parameters": engine.architecture.parameters, "band": dataclasses.asdict(band)}
-    for split in ("val", "test"):
-        summary[split] = None
-        if dataset.splits[split].samples:
-            scores = Evaluation(job, split).score(engine, for_band=True)
-            # Pixel error rates are means over images, as in the certificate.
-            counted = scores.units if job.task == "segment" else scores.cases
-            summary[split] = scores.metrics | quality(band, *scores.cases) | error_rates(band, *counted)
+    summary |= {"parameters": engine.architecture.parameters, "band": dataclasses.asdict(band), "test": None}
+    summary |= {name: metrics_of(cases, band) for name, cases in judged.items()}
+    summary["other_limits"] = price_of_limits(calibration, judged["val"].scores.cases, config.band)
+    if config.run.report:
+        shown = "test" if "test" in judged and judged["test"].tally.sizes.any() else "val"
+        assessment = assess(splits[shown], judged[shown], model, band, familiarity)
+        responses = splits["val"].utilities(model, config.sen.utility_samples, 0, foreground=band)
+        for name, response in responses.items():
+            layers[name]["groups"]["feeds_band"] = response.implies_p.tolist()
+        if ranks.rank() == 0:
+            write_json(job.folder / "report" / "assessment.json", assessment)
+    _save_model(job, engine, band, familiarity)
+    if ranks.rank() == 0:
+        write_json(job.folder / "summary.json", summary | {"layers": layers})
+    return summary
+
+
+def _save_model(job: Job, engine: Engine, band: Band, familiarity: Familiarity) -> None:
     snapshot, weights = engine.snapshot(), {}
     for name in parameter_shapes(engine.architecture):
         weight = snapshot.read(name, "value")
@@ -44,14 +68,11 @@ def write_results(job: Job, engine: Engine, totals: Totals, layers: dict[str, An
             weights[name] = weight.to("cpu", copy=True)
     if ranks.rank() == 0:
         provenance = {
-            "data": dataset.fingerprint,
-            "positive": dataset.positive,
-            "seed": config.seed,
+            "data": job.dataset.fingerprint,
+            "positive": job.dataset.positive,
+            "seed": job.config.seed,
             "steps": job.steps,
+            "versions": {package: version(package) for package in ("pnpscale", "torch")},
         }
-        save_bundle(
-            job.folder / "model",
-            Description(engine.architecture, dataset.preprocessing, band, provenance),
-            weights,
-        )
-        write_json(job.folder / "summary.json", summary | {"layers": layers})
+        description = Description(engine.architecture, job.dataset.preprocessing, band, provenance)
+        save_bundle(job.folder / "model", description, weights, familiarity)

@@ -70,7 +70,7 @@ class Engine:
         return Snapshot(self.architecture, self.step, assembled(self.architecture, self._fragment))
 
     def _fragment(self, name: str, role: str) -> Fragment:
-        parameter = self._parameters[name]
+        parameter: Any = self._parameters[name]
         if self._stage == 3:
             own = (
                 fragments.safe_get_local_fp32_param(parameter)

@@ -6,17 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 from upath import UPath
 
 from pnpscale.band import Band
 from pnpscale.data.dataset import Preprocessing
-from pnpscale.errors import UserError
+from pnpscale.errors import Damaged, UserError
 from pnpscale.model.architecture import Architecture
+from pnpscale.model.familiarity import Familiarity
 from pnpscale.model.operator import Operator, blank
-from pnpscale.storage import read_manifest, write_json, write_whole
+from pnpscale.storage import read_manifest, write_manifest, write_whole
 
-FORMAT = 1
+FORMAT = 2
+FAMILIARITY = ("familiarity.centre", "familiarity.whitening")  # format 1 has neither
 
 
 @dataclass(frozen=True)
@@ -27,15 +30,31 @@ class Description:
     provenance: dict[str, Any]
 
 
-def save_bundle(folder: UPath, description: Description, weights: dict[str, Tensor]) -> None:
+@dataclass(frozen=True)
+class Bundle:
+    folder: UPath
+    description: Description
+    model: Operator
+    familiarity: Familiarity | None
+
+
+def save_bundle(
+    folder: UPath, description: Description, weights: dict[str, Tensor], familiarity: Familiarity | None
+) -> None:
+    if familiarity:
+        weights = weights | dict(zip(FAMILIARITY, dataclasses.astuple(familiarity), strict=True))
     content = safetensors.torch.save(weights)
     write_whole(folder / "weights.safetensors", content)
-    manifest = {"format": FORMAT, **dataclasses.asdict(description), "weights_crc32": zlib.crc32(content)}
-    write_json(folder / "model.json", manifest)
+    manifest = dataclasses.asdict(description) | {"weights_crc32": zlib.crc32(content)}
+    write_manifest(folder / "model.json", FORMAT, manifest)
 
 
-def load_bundle(folder: UPath) -> tuple[Description, Operator]:
+def load_bundle(folder: UPath, device: str = "cpu") -> Bundle:
     """`folder` is the bundle, or the run that holds it."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    elif device == "cuda" and not torch.cuda.is_available():
+        raise UserError("device=cuda was asked for, but there is no GPU. Set device=cpu.")
     if (folder / "model" / "model.json").exists():
         folder = folder / "model"
     manifest = read_manifest(folder / "model.json", "a model saved by pnpscale.train", FORMAT)
@@ -49,8 +68,9 @@ def load_bundle(folder: UPath) -> tuple[Description, Operator]:
             Band(**manifest["band"]),
             manifest["provenance"],
         )
-        model = blank(description.architecture)
-        model.load_state_dict(safetensors.torch.load(content), assign=True)
+        weights, model = safetensors.torch.load(content), blank(description.architecture)
+        familiarity = Familiarity(*map(weights.pop, FAMILIARITY)) if FAMILIARITY[0] in weights else None
+        model.load_state_dict(weights, assign=True)
     except (FileNotFoundError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise UserError(f"The model in {folder} is damaged ({error}). Copy it again from its run.") from None
-    return description, model
+        raise Damaged(f"The model in {folder} is damaged ({error}). Copy it again from its run.") from None
+    return Bundle(folder, description, model.to(device), familiarity)

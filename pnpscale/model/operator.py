@@ -25,7 +25,7 @@ class Operator(nn.Module):
         self.position = nn.Parameter(torch.empty(architecture.sides[-1] ** 2, architecture.token_width))
         self.bias = nn.Parameter(torch.empty(1))
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, with_traits: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         x, skips = images, []
         for stage in range(len(self.architecture.sides)):
             x = self._through(x, f"down{stage}", f"refine{stage}")
@@ -34,8 +34,10 @@ class Operator(nn.Module):
         for block in range(self.architecture.depth):
             tokens = self._through(tokens, f"gmlp{block}", f"attention{block}")
         if self.architecture.task == "classify":
-            return self._through(tokens.mean(1), "head")[:, 0] + self.bias
-        return self._decode(tokens.unflatten(1, x.shape[1:3]), skips) + self.bias
+            logits = self._through(tokens.mean(1), "head")[:, 0] + self.bias
+        else:
+            logits = self._decode(tokens.unflatten(1, x.shape[1:3]), skips) + self.bias
+        return (logits, _traits(images, skips)) if with_traits else logits
 
     def _decode(self, x: Tensor, skips: list[Tensor]) -> Tensor:
         x = self._through(x, f"up{len(skips) - 1}")
@@ -50,6 +52,14 @@ class Operator(nn.Module):
             if name in self.units:
                 x = self.units[name](x)
         return x
+
+
+def _traits(images: Tensor, features: list[Tensor]) -> Tensor:
+    """Each tokenizer feature's mean, and the brightness, contrast and detail that its norms hide."""
+    brightness = images.mean((1, 2), keepdim=True)
+    changes = images - brightness, images[:, 1:] - images[:, :-1]
+    sizes = [(change.abs().mean((1, 2)) + 1e-4).log() for change in changes]
+    return torch.cat([brightness.flatten(1), *sizes, *(feature.mean((1, 2)) for feature in features)], 1)
 
 
 def blank(architecture: Architecture) -> Operator:

@@ -1,5 +1,7 @@
 """A saved model applied to users' images, without Ray or DeepSpeed."""
 
+import contextlib
+import dataclasses
 import itertools
 import os
 from collections.abc import Iterable, Iterator
@@ -9,7 +11,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from torch import Tensor
 from torch.nn import functional
 from upath import UPath
 
@@ -19,7 +20,7 @@ from pnpscale.data.images import fit_array, load_image
 from pnpscale.errors import UserError
 from pnpscale.model.bundle import load_bundle
 from pnpscale.model.operator import normalise
-from pnpscale.model.tiles import tiled_logits
+from pnpscale.model.tiles import tiled_outputs
 from pnpscale.storage import Location, locate
 
 BATCH_PIXELS = 2**18
@@ -36,16 +37,13 @@ class Prediction:
     decision: str  # P, not-P, undecided or unreadable
     mask: np.ndarray | None = None  # MASK_VALUES, at the input's own size
     error: str | None = None
+    reason: str = ""  # why it is undecided or unreadable
 
 
 class Predictor:
     def __init__(self, path: Location, device: str = "auto") -> None:
-        if device == "auto":
-            device = "cuda" if torch.cuda.is_available() else "cpu"
-        elif device == "cuda" and not torch.cuda.is_available():
-            raise UserError("device=cuda was asked for, but there is no GPU. Set device=cpu.")
-        self.description, model = load_bundle(locate(path))
-        self.band, self._device, self._model = self.description.band, device, model.to(device)
+        self._bundle = load_bundle(locate(path), device)
+        self.description, self.band = self._bundle.description, self._bundle.description.band
 
     def predict(self, inputs: Input | Iterable[Input]) -> list[Prediction]:
         """An answer per image, in order. An input is a file, folder, zip, URL, Pillow image or array."""
@@ -54,7 +52,7 @@ class Predictor:
     def stream(self, inputs: Input | Iterable[Input]) -> Iterator[Prediction]:
         """As `predict`, holding only two batches at a time."""
         images, size = _named_images(inputs), self.description.preprocessing.size
-        batches = iter(lambda: list(itertools.islice(images, max(BATCH_PIXELS // size**2, 1))), [])
+        batches = iter(lambda: list(itertools.islice(images, batch_size(size))), [])
         with ThreadPoolExecutor(min(usable_cores(), 8)) as threads:
             loading = (
                 [(name, threads.submit(self._load, image)) for name, image in batch] for batch in batches
@@ -75,25 +73,52 @@ class Predictor:
 
     def _answer(self, batch: list[tuple[str, Loaded]]) -> Iterator[Prediction]:
         readable = [loaded[0] for _, loaded in batch if not isinstance(loaded, UserError)]
-        logits = iter(self._logits(np.stack(readable)) if readable else ())
+        outputs = zip(*self._outputs(np.stack(readable)), strict=True) if readable else iter(())
         for name, loaded in batch:
             if isinstance(loaded, UserError):
-                yield Prediction(name, None, "unreadable", error=str(loaded))
+                yield Prediction(name, None, "unreadable", error=str(loaded), reason=str(loaded))
                 continue
-            own, mask = next(logits), None
-            if own.ndim:
-                own = functional.interpolate(own[None, None], loaded[1], mode="bilinear", antialias=True)[
-                    0, 0
-                ]
-                mask = self.band.choose(own.double().sigmoid().numpy(), MASK_VALUES)
-            probability = own.max().double().sigmoid().item()
-            yield Prediction(name, probability, str(self.band.choose(probability)), mask)
+            (logits, unfamiliar), mask = next(outputs), None
+            band = dataclasses.replace(self.band, lower=0, upper=1) if unfamiliar else self.band
+            if logits.ndim:
+                full = functional.interpolate(
+                    torch.from_numpy(logits)[None, None], loaded[1], mode="bilinear", antialias=True
+                )
+                logits = full[0, 0].numpy()
+                mask = band.choose(_probabilities(logits), MASK_VALUES)
+            probability = float(_probabilities(logits.max()))
+            decision = str(band.choose(probability))
+            yield Prediction(name, probability, decision, mask, reason=reason(decision, unfamiliar))
 
-    def _logits(self, pixels: np.ndarray) -> Tensor:
-        images = normalise(torch.from_numpy(pixels).to(self._device) / 255, self.description.preprocessing)
-        # The band was certified on scores in full fp32.
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return tiled_logits(self._model, images).cpu()
+    def _outputs(self, pixels: np.ndarray) -> tuple[np.ndarray, list[bool]]:
+        """Logits, and which inputs are unfamiliar."""
+        model, familiarity = self._bundle.model, self._bundle.familiarity
+        images = normalise(
+            torch.from_numpy(pixels).to(model.bias.device) / 255, self.description.preprocessing
+        )
+        with full_precision():
+            logits, traits = tiled_outputs(model, images)
+        unfamiliar = (familiarity.strangeness(traits) > 1).tolist() if familiarity else [False] * len(pixels)
+        return logits.cpu().numpy(), unfamiliar
+
+
+def batch_size(side: int) -> int:
+    return max(BATCH_PIXELS // side**2, 1)
+
+
+def reason(decision: str, unfamiliar: bool) -> str:
+    return "unlike the training data" if unfamiliar else "in the band" if decision == "undecided" else ""
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """The band was certified on scores in full fp32."""
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def _probabilities(logits: np.ndarray) -> np.ndarray:
+    return torch.as_tensor(logits).double().sigmoid().numpy()
 
 
 def _named_images(inputs: Input | Iterable[Input]) -> Iterator[tuple[str, SourceFile | np.ndarray]]:

@@ -18,16 +18,20 @@ def windows(size: int, tile: int) -> list[tuple[slice, slice, slice]]:
     return [(slice(None), rows, columns) for rows in spans for columns in spans]
 
 
-def tiled_logits(model: Operator, images: Tensor) -> Tensor:
+def tiled_outputs(model: Operator, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Logits and traits, in fp32."""
     size, tile = images.shape[1], model.architecture.size
     if size == tile:
-        return model(images).float()
+        logits, traits = model(images, True)
+        return logits.float(), traits.float()
     # A tile knows least at its edges, so it counts least there.
     ramp = torch.arange(1.0, tile + 1, device=images.device)
     ramp = torch.minimum(ramp, ramp.flip(0))
     weight = ramp[:, None] * ramp
-    logits, weights = ramp.new_zeros(images.shape[:3]), ramp.new_zeros(1, size, size)
+    logits, weights, each = ramp.new_zeros(images.shape[:3]), ramp.new_zeros(1, size, size), []
     for window in windows(size, tile):
-        logits[window] += model(images[window]) * weight
+        own, traits = model(images[window], True)
+        logits[window] += own * weight
         weights[window] += weight
-    return logits / weights
+        each.append(traits.float())
+    return logits / weights, torch.stack(each).mean(0)

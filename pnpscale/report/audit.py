@@ -1,11 +1,7 @@
 """`audit.html`: one self-contained page about what `pack` found."""
 
-import base64
-import io
 from collections import Counter, defaultdict
-from pathlib import Path
 
-import jinja2
 import numpy as np
 from PIL import Image
 
@@ -15,6 +11,8 @@ from pnpscale.data.images import with_channels
 from pnpscale.data.items import LABEL_NAMES, Findings, Item
 from pnpscale.data.scan import Scan
 from pnpscale.data.shortcut import SUSPICIOUS_AUC
+from pnpscale.report.pictures import data_url
+from pnpscale.report.templates import render
 
 _TILE, _PER_CLASS, _CLASSES, _SETS, _PER_SET, _ROWS = 112, 16, 12, 30, 6, 200
 _OVERLAYS = {Label.P: (255, 64, 32), Label.AMBIGUOUS: (255, 210, 0), Label.IGNORE: (40, 130, 255)}
@@ -31,9 +29,8 @@ def audit_page(
     sets = sorted(duplicate_sets(found), key=lambda members: (set(members) <= kept, -len(members)))
     conflicts = list(filter(has_conflict, sets))
     shapes = Counter(scan.facts[item].shape for item in packed)
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    template = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
-    return template.render(
+    return render(
+        "audit.html",
         dataset=dataset,
         findings=findings,
         auc=auc,
@@ -74,6 +71,4 @@ def _picture(item: Item, scan: Scan, channels: int) -> str:
         mask = scan.masks[item]
         for label, colour in _OVERLAYS.items():
             pixels[mask == label] = 0.6 * pixels[mask == label] + 0.4 * np.array(colour)
-    file = io.BytesIO()
-    Image.fromarray(pixels.astype(np.uint8)).resize((_TILE, _TILE)).save(file, "JPEG", quality=88)
-    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+    return data_url(np.asarray(Image.fromarray(pixels.astype(np.uint8)).resize((_TILE, _TILE))))

@@ -9,11 +9,12 @@ from pathlib import PurePosixPath
 from PIL import Image
 from upath import UPath
 
-from pnpscale.config.predict import PredictConfig
-from pnpscale.data.files import SourceFile, csv_text, fold, list_images
+from pnpscale.config.deploy import PredictConfig
+from pnpscale.data.files import SourceFile, fold, list_images
 from pnpscale.errors import UserError
 from pnpscale.model.predictor import Predictor
-from pnpscale.storage import locate
+from pnpscale.report.words import guarantee
+from pnpscale.storage import csv_text, locate
 
 
 def write_predictions(config: PredictConfig) -> None:
@@ -26,9 +27,11 @@ def write_predictions(config: PredictConfig) -> None:
     partial, decisions = out / "predictions.csv.partial", Counter[str]()
     with partial.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file, lineterminator="\n")
-        table.writerow(["source", "probability", "decision"])
+        table.writerow(["source", "probability", "decision", "reason"])
         for answer in predictor.stream(files):
-            table.writerow([csv_text(answer.source), answer.probability, answer.decision])
+            table.writerow(
+                [csv_text(answer.source), answer.probability, answer.decision, csv_text(answer.reason)]
+            )
             decisions[answer.decision] += 1
             if answer.error:
                 print(f"warning: {answer.source}: {answer.error}", file=sys.stderr)
@@ -43,7 +46,7 @@ def write_predictions(config: PredictConfig) -> None:
     counts = ", ".join(f"{count:,} {decision}" for decision, count in decisions.most_common())
     print(f"{counts}: {out / 'predictions.csv'}")
     if not predictor.band.certified:
-        print("This model's band is not certified: it had too few calibration cases.")
+        print(guarantee(predictor.band))
 
 
 def _without_earlier_masks(files: list[SourceFile], out: UPath) -> list[SourceFile]:

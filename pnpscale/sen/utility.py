@@ -119,7 +119,7 @@ def _utilities(sums: np.ndarray, lambda_bg: float) -> Utilities:
         semantic=_ratio(semantic, np.abs(semantic).mean()),
         gradient=_ratio(gradient, gradient.mean()),
         active=active,
-        implies_p=active & (on_foreground > IMPLIES_P_ABOVE * on_background),
+        implies_p=active & (background > 0) & (on_foreground > IMPLIES_P_ABOVE * on_background),
         importance=fisher,
     )
 

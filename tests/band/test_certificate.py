@@ -1,11 +1,13 @@
+import re
+
 import numpy as np
 import pytest
 from scipy import stats
-from sklearn.metrics import roc_auc_score
 
-from pnpscale.band import Band, cases_needed, certify
-from pnpscale.band.certificate import ClassScores
-from pnpscale.band.metrics import auc, error_rates, quality
+from pnpscale.band import cases_needed, certify
+from pnpscale.band.certificate import certify_classes, class_scores
+from pnpscale.config.band import BandConfig
+from pnpscale.report.words import guarantee
 
 
 def two_classes(negatives, positives):
@@ -63,19 +65,38 @@ def test_bad_input_is_refused(scores, labels):
         certify(scores, labels)
 
 
-def test_metrics():
-    negatives, positives = (
-        ClassScores.of(np.array([0.1, 0.2, 0.5, 0.9])),
-        ClassScores.of(np.array([0.1, 0.7, 0.95])),
+def test_each_side_can_have_its_own_limit():
+    cases = two_classes(np.linspace(0, 0.8, 400), np.linspace(0.2, 1, 40))
+    band = certify(*cases, epsilon=(0.01, 0.2))
+    assert band.certified
+    assert (band.upper, band.lower) == (0.8, certify(*cases, epsilon=0.2).lower)
+    assert not certify(*cases, epsilon=(0.2, 0.01)).certified
+
+
+def test_joint_limits_hold_and_give_a_narrower_band():
+    random, failures = np.random.default_rng(0), 0
+    for _ in range(1000):
+        labels = random.random(400) < 0.3
+        scores = 0.8 * random.random(400) + 0.2 * labels
+        band, by_class = certify(scores, labels, joint=True), certify(scores, labels)
+        failures += 0.7 * (0.8 - band.upper) / 0.8 > 0.05 or 0.3 * (band.lower - 0.2) / 0.8 > 0.05
+        assert by_class.lower <= band.lower <= band.upper <= by_class.upper
+    assert 0 < failures <= 100 + 3 * np.sqrt(90)
+
+
+def test_a_fixed_band_claims_nothing():
+    scores, labels = two_classes(np.linspace(0, 0.8, 200), np.linspace(0.2, 1, 200))
+    band = certify_classes(
+        class_scores(scores, labels, np.arange(400)), BandConfig(rule="fixed", alpha=0.25, beta=0.3)
     )
-    band = Band(0.2, 0.7, 0.05, 0.1, True, 4, 3)
-    scores, labels = two_classes(negatives.scores, positives.scores)
-    expected = {
-        "auc": roc_auc_score(labels, scores),
-        "accuracy": 4 / 7,
-        "youden_j": 2 / 3 - 1 / 2,
-        "undecided": 3 / 7,
-    }
-    assert quality(band, negatives, positives) == pytest.approx(expected)
-    assert error_rates(band, negatives, positives) == pytest.approx({"fpr": 1 / 4, "fnr": 1 / 3})
-    assert auc(negatives, ClassScores.of(np.array([]))) is None
+    assert (band.lower, band.upper, band.certified) == (0.3, 0.75, False)
+
+
+@pytest.mark.parametrize("count", [5, 20, 58])
+def test_the_advice_on_too_few_cases_can_be_followed(count):
+    cases = two_classes(np.linspace(0, 0.6, 500), np.linspace(0.3, 1, count))
+    text = guarantee(certify(*cases))
+    assert text.startswith("NOT certified: that takes 59 not-P and 59 P")
+    reach = float(re.findall(r"band.epsilon=([\d.]+)", text)[0])
+    assert certify(*cases, epsilon=reach).certified
+    assert not certify(*cases, epsilon=reach - 0.001).certified

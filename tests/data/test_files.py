@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pnpscale.data.files import SourceFile, csv_text, list_images
+from pnpscale.data.files import SourceFile, list_images
 from pnpscale.errors import UserError
+from pnpscale.storage import csv_text
 from tests.data.examples import write_files
 
 IMAGES = {"a/x.y z.PNG": b"1", "a/é.Jpeg": b"22", "b/1.2.840.7": bytes(128) + b"DICM", "c[1]/d.tif": b"333"}

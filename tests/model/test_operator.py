@@ -3,7 +3,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from pnpscale.model.snapshot import first_snapshot
-from pnpscale.model.tiles import tiled_logits, windows
+from pnpscale.model.tiles import tiled_outputs, windows
 from tests.harness import architecture, model_of, random_batch
 
 
@@ -30,11 +30,11 @@ def test_a_sample_scores_the_same_in_any_batch(task):
 
 @pytest.mark.parametrize("size", [21, 40, 57])
 def test_tiles_overlap_and_put_each_pixel_back_in_its_place(size):
-    def identity(tile):
-        return tile[..., 0]
+    def identity(tile, _):
+        return tile[..., 0], tile.mean((1, 2))
 
     identity.architecture = architecture("segment", 20)
     images = torch.rand(2, size, size, 1)
-    torch.testing.assert_close(tiled_logits(identity, images), images[..., 0])
+    torch.testing.assert_close(tiled_outputs(identity, images)[0], images[..., 0])
     starts = sorted({rows.start for _, rows, _ in windows(size, 20)})
     assert max(torch.tensor(starts).diff()) <= 15

@@ -8,7 +8,7 @@ from PIL import Image
 
 import pnpscale
 from pnpscale.band import Band
-from pnpscale.config.predict import PredictConfig
+from pnpscale.config.deploy import PredictConfig
 from pnpscale.data.dataset import Preprocessing
 from pnpscale.errors import UserError
 from pnpscale.model.bundle import Description, save_bundle
@@ -25,7 +25,7 @@ def bundle(folder, task="classify"):
     description = Description(
         shape, Preprocessing(20, 1, [0.5], [0.2]), Band(0.49, 0.51, 0.05, 0.1, True, 99, 99), {}
     )
-    save_bundle(locate(folder), description, tensors(first_snapshot(shape, 0)))
+    save_bundle(locate(folder), description, tensors(first_snapshot(shape, 0)), None)
     return str(folder)
 
 
@@ -74,7 +74,8 @@ def test_every_image_gets_a_row_and_litter_none(tmp_path):
     write_predictions(PredictConfig(bundle(tmp_path / "model"), source, str(tmp_path / "out")))
     table = rows(tmp_path / "out")
     assert [row["source"] for row in table] == ["'=1+1.png", "b/é, x.PNG", "broken.jpg"]
-    assert table[2] == {"source": "broken.jpg", "probability": "", "decision": "unreadable"}
+    assert (table[2]["probability"], table[2]["decision"]) == ("", "unreadable")
+    assert "image" in table[2]["reason"]
     assert table[0]["decision"] == pnpscale.load(tmp_path / "model").band.choose(
         float(table[0]["probability"])
     )
@@ -109,7 +110,8 @@ def test_a_users_own_masks_are_not_overwritten(tmp_path):
     [
         ("weights.safetensors", lambda content: content[:-1] + b"?", "damaged"),
         ("model.json", lambda content: content[:50], "damaged"),
-        ("model.json", lambda content: content.replace(b'"format": 1', b'"format": 2'), "Upgrade"),
+        ("model.json", lambda content: content.replace(b'"format": 2', b'"format": 3'), "Upgrade"),
+        ("model.json", lambda content: content.replace(b"0.51", b"0.91"), "damaged"),
     ],
 )
 def test_a_damaged_or_newer_bundle_is_refused(tmp_path, name, change, message):

@@ -10,7 +10,7 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from pnpscale import ranks
-from pnpscale.band.certificate import ClassScores
+from pnpscale.band.certificate import ClassScores, class_scores
 from pnpscale.band.metrics import auc
 from pnpscale.data.dataset import Label
 from pnpscale.objectives.supervised import sample_losses
@@ -33,7 +33,7 @@ class Scores:
     units: Classes
 
 
-def score_images(outputs: Outputs, labels: np.ndarray, groups: np.ndarray) -> Scores:
+def score_images(outputs: Outputs, labels: np.ndarray, groups: np.ndarray, joint: bool = False) -> Scores:
     mine = torch.zeros(len(labels), dtype=torch.float64)
     for numbers, batch_logits, _ in outputs:
         mine[numbers] = batch_logits[: len(numbers)].double().cpu()
@@ -42,10 +42,8 @@ def score_images(outputs: Outputs, labels: np.ndarray, groups: np.ndarray) -> Sc
     # At a full learning rate all logits drift together. That hides plateaus, and the band undoes it.
     loss = partial(_mean_loss, logits, truth)
     centred = minimize_scalar(loss, bounds=(-10, 10), method="bounded").fun
-    cases = tuple(ClassScores.of(probabilities[labels == label]) for label in CLASSES)
-    units = tuple(
-        ClassScores.of(probabilities[labels == label], groups[labels == label]) for label in CLASSES
-    )
+    cases = class_scores(probabilities, labels, np.arange(len(labels)))
+    units = class_scores(probabilities, labels, groups, joint)
     return Scores({"loss": loss(0), "auc": auc(*cases)}, float(centred), cases, units)
 
 
@@ -53,9 +51,11 @@ def _mean_loss(logits: Tensor, labels: Tensor, shift: float) -> float:
     return sample_losses(logits + shift, labels).mean().item()
 
 
-def score_pixels(outputs: Outputs, labels: np.ndarray, groups: np.ndarray, with_bins: bool) -> Scores:
+def score_pixels(
+    outputs: Outputs, labels: np.ndarray, groups: np.ndarray, with_bins: bool, joint: bool = False
+) -> Scores:
     """Dice and IoU are means over images, at 0.5. An empty mask scores 1 if nothing is found, else 0."""
-    has_class = np.stack([labels != Label.IGNORE, labels == Label.P])
+    has_class = np.stack([labels != Label.IGNORE, labels != Label.IGNORE if joint else labels == Label.P])
     images = [ClassScores.of(np.zeros(members.sum()), groups[members]) for members in has_class]
     image_weights = np.zeros(has_class.shape)
     image_weights[has_class] = np.concatenate([side.weights for side in images])
@@ -68,7 +68,7 @@ def score_pixels(outputs: Outputs, labels: np.ndarray, groups: np.ndarray, with_
         dice, iou = (2 * overlap / (union + overlap)).nan_to_num(1), (overlap / union).nan_to_num(1)
         sums += torch.stack([sample_losses(logits, masks), dice, iou]).double().sum(1).cpu()
         if with_bins:
-            bins += _binned(logits.cpu(), masks.cpu(), torch.from_numpy(image_weights[:, numbers]))
+            bins += _binned(logits.cpu(), masks.cpu(), torch.from_numpy(image_weights[:, numbers]), joint)
     loss, mean_dice, mean_iou = (ranks.total(sums) / len(labels)).tolist()
     # Each bin is scored at its less favourable edge, so that binning never flatters the band.
     edges = torch.sigmoid((torch.arange(BINS + 1).double() - BINS // 2) * BIN_WIDTH).numpy()
@@ -80,7 +80,7 @@ def score_pixels(outputs: Outputs, labels: np.ndarray, groups: np.ndarray, with_
     return Scores({"loss": loss, "dice": mean_dice, "iou": mean_iou}, loss, cases, units)
 
 
-def _binned(logits: Tensor, masks: Tensor, image_weights: Tensor) -> Tensor:
+def _binned(logits: Tensor, masks: Tensor, image_weights: Tensor, joint: bool) -> Tensor:
     places = ((logits / BIN_WIDTH).floor() + BINS // 2).clamp(0, BINS - 1).long().flatten(1)
     members = torch.stack([masks.flatten(1) == label for label in CLASSES]).double()
     counts = (
@@ -88,5 +88,5 @@ def _binned(logits: Tensor, masks: Tensor, image_weights: Tensor) -> Tensor:
         .double()
         .scatter_add_(2, places.expand_as(members), members)
     )
-    shares = counts / counts.sum(2, keepdim=True).clamp_min(1) * image_weights[..., None]
+    shares = counts / counts.sum((0, 2) if joint else 2, keepdim=True).clamp_min(1) * image_weights[..., None]
     return torch.stack([counts.sum(1), shares.sum(1)])

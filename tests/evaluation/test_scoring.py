@@ -3,8 +3,9 @@ import pytest
 import torch
 
 from pnpscale.band.certificate import certify_classes
+from pnpscale.config.band import BandConfig
 from pnpscale.data.dataset import Label
-from pnpscale.engine.scoring import score_pixels
+from pnpscale.evaluation.scoring import score_pixels
 from pnpscale.objectives.supervised import sample_losses
 
 
@@ -13,26 +14,22 @@ def pixel_scores(logits, masks, groups):
     return score_pixels([(np.arange(len(masks)), logits, masks)], labels, np.array(groups), with_bins=True)
 
 
-@pytest.mark.slow
-def test_dice_and_iou_with_empty_masks_and_ignored_pixels(one_rank):
+def test_dice_and_iou_with_empty_masks_and_ignored_pixels():
     masks = torch.tensor([[[0, 0, 0, 0]], [[0, 0, 0, 0]], [[1, 1, 0, 0]], [[1, 3, 3, 0]]], dtype=torch.uint8)
     found = torch.tensor([[[0, 0, 0, 0]], [[1, 0, 0, 0]], [[1, 0, 1, 0]], [[1, 1, 0, 0]]])
-    metrics = one_rank.run(pixel_scores, found * 2.0 - 1, masks, range(4))[0].metrics
+    metrics = pixel_scores(found * 2.0 - 1, masks, range(4)).metrics
     assert metrics["dice"] == pytest.approx((1 + 0 + 1 / 2 + 1) / 4)
     assert metrics["iou"] == pytest.approx((1 + 0 + 1 / 3 + 1) / 4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("images_per_patient", "certified"), [(1, True), (2, False)])
-def test_the_pixel_certificate_counts_patients_not_pixels(one_rank, images_per_patient, certified):
+def test_the_pixel_certificate_counts_patients_not_pixels(images_per_patient, certified):
     torch.manual_seed(0)
     masks = (torch.rand(100, 30, 30) < 0.1).byte()
     logits = torch.randn(100, 30, 30) + 2 * masks - 1
-    negatives, positives = one_rank.run(pixel_scores, logits, masks, np.arange(100) // images_per_patient)[
-        0
-    ].units
+    negatives, positives = pixel_scores(logits, masks, np.arange(100) // images_per_patient).units
     assert negatives.weights.sum() == pytest.approx(100 / images_per_patient)
-    band = certify_classes(negatives, positives, 0.05, 0.1)
+    band = certify_classes((negatives, positives), BandConfig())
     assert band.certified == certified
     if certified:
         assert 0.005 < (logits.sigmoid()[masks == 0] > band.upper).float().mean() < 0.03

@@ -1,0 +1,85 @@
+"""The losses at equal certified error, and the phantoms' band beside that of their Bayes-optimal score.
+
+usage: python -m benchmarks.objective SOURCES OUT
+"""
+
+import sys
+from pathlib import Path
+from statistics import mean
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.runs import SideBySide, packed
+from pnpscale.band import certify
+from pnpscale.data.dataset import Label
+from pnpscale.data.phantoms import COUNTS, generate, pack_phantoms
+from pnpscale.data.writer import Sample, write_dataset
+from pnpscale.job import PHANTOM_STEPS
+from pnpscale.storage import locate
+
+ARMS = {
+    "entropy": ["loss.kind=entropy", "loss.balance=false"],
+    "balanced": ["loss.kind=entropy", "loss.balance=true"],
+    "band": ["loss.kind=band", "loss.balance=false"],
+}
+
+
+def rare_lesions(folder: Path) -> None:
+    """Phantoms of which 4% are P in training. The other splits keep enough P to measure with."""
+    random, splits = np.random.default_rng(1), {}
+    for split, count in COUNTS.items():
+        cases = generate(2 * count, random)
+        kept = (cases.labels == Label.NOT_P) | (random.random(2 * count) < (0.045 if split == "train" else 1))
+        splits[split] = [
+            Sample(f"{split}{key}", cases.images[key, ..., None], cases.labels[key], key)
+            for key in np.flatnonzero(kept)
+        ]
+    write_dataset(locate(folder), "classify", ["lesion"], splits).commit()
+
+
+def bayes_undecided(folder: Path) -> float:
+    truth = pd.read_csv(folder / "truth.csv").query("label < 2")
+    calibration, test = (truth[truth["split"] == split] for split in ("calibration", "test"))
+    band = certify(calibration["bayes_score"], calibration["label"])
+    return test["bayes_score"].between(band.lower, band.upper).mean()
+
+
+def main(sources: Path, out: Path) -> None:
+    phantoms, rare, steps = out / "data/phantoms", out / "data/rare", [f"train.steps={PHANTOM_STEPS}"]
+    for folder, make in ((phantoms, lambda folder: pack_phantoms(locate(folder))), (rare, rare_lesions)):
+        if not (folder / "dataset.json").exists():
+            make(folder)
+    sets = {phantoms: steps, rare: steps, packed(sources, out, "pneumonia", 32): []}
+    print(
+        "| Set | Loss | Validation AUC | Undecided on validation | Youden's J | Undecided on test |\n"
+        + "| --- " * 6
+        + "|"
+    )
+    with SideBySide() as pool:
+        runs = {
+            (data, arm): pool.seeds(data, out / "objective" / data.name / arm, *keys, *ARMS[arm])
+            for data, keys in sets.items()
+            for arm in ARMS
+            if (data, arm) != (phantoms, "balanced")  # their classes are even
+        }
+        for (data, arm), futures in runs.items():
+            cells = (
+                mean(future.result()[split][name] for future in futures)
+                for split, name in (
+                    ("val", "auc"),
+                    ("val", "undecided"),
+                    ("val", "youden_j"),
+                    ("test", "undecided"),
+                )
+            )
+            print(
+                "| {} | {} | {:.3f} | {:.1%} | {:.2f} | {:.1%} |".format(data.name, arm, *cells), flush=True
+            )
+    print(
+        f"The Bayes-optimal score leaves {bayes_undecided(phantoms):.1%} of the phantoms' test split undecided."
+    )
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

@@ -1,0 +1,3 @@
+defaults:
+  - calibrate_schema
+  - _self_

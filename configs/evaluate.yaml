@@ -1,0 +1,3 @@
+defaults:
+  - evaluate_schema
+  - _self_

@@ -1,0 +1,69 @@
+"""The keys of the commands that take a saved model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pnpscale.config.band import BandConfig
+from pnpscale.config.schema import REQUIRED, section, setting
+
+SPLIT_CHOICES = ("train", "val", "calibration", "test", "all")
+
+
+def _model() -> Any:
+    return setting(REQUIRED, "The model folder of a run.")
+
+
+def _device() -> Any:
+    return setting("auto", "auto takes a GPU if there is one.", choices=("auto", "cpu", "cuda"))
+
+
+@dataclass
+class PackedData:
+    path: str = setting(REQUIRED, "A folder written by pack, at the model's size.")
+
+
+@dataclass
+class PredictConfig:
+    """Answer P, not-P or undecided for every image, in out/predictions.csv.
+
+    A segmentation model also writes out/masks/, where 255 is P, 0 is not-P and 128 is undecided.
+    """
+
+    model: str = _model()
+    source: str = setting(REQUIRED, "A folder, which is searched recursively, a zip file, or one image.")
+    out: str = setting("predictions", "The folder to write to.")
+    device: str = _device()
+
+
+@dataclass
+class EvaluateConfig:
+    """Measure a model on labelled cases, and check its certificate against them.
+
+    Writes metrics.json, cases.csv and report.html.
+    """
+
+    model: str = _model()
+    data: PackedData = section(PackedData)
+    split: list[str] = setting(["test"], "The split, or a list of them.", choices=SPLIT_CHOICES)
+    out: str = setting("evaluation", "The folder to write to.")
+    device: str = _device()
+
+
+@dataclass
+class CalibrateConfig:
+    """Fit a new band on labelled cases that the model has not trained on, and save it as a new model."""
+
+    model: str = _model()
+    data: PackedData = section(PackedData)
+    split: list[str] = setting(["calibration"], "The split, or a list of them.", choices=SPLIT_CHOICES)
+    out: str = setting(REQUIRED, "The folder for the new model.")
+    band: BandConfig = section(BandConfig)
+    device: str = _device()
+
+
+@dataclass
+class ExportConfig:
+    """Write a model as ONNX, with its band, and check that onnxruntime gives the same answers."""
+
+    model: str = _model()
+    out: str = setting("model.onnx", "The file to write, or a folder for model.onnx.")

@@ -1,0 +1,14 @@
+"""python -m pnpscale.evaluate"""
+
+from pnpscale.config.cli import run_command
+from pnpscale.config.deploy import EvaluateConfig
+
+
+def main(config: EvaluateConfig) -> None:
+    from pnpscale.evaluation.commands import evaluate
+
+    evaluate(config)
+
+
+if __name__ == "__main__":
+    run_command("evaluate", EvaluateConfig, main)

@@ -1,0 +1,175 @@
+"""Running a model over packed cases, without training. All ranks make the same calls."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pnpscale import ranks
+from pnpscale.band import Band
+from pnpscale.band.metrics import Tally
+from pnpscale.data.batches import evaluation_batches
+from pnpscale.data.dataset import Dataset, Label, Preprocessing
+from pnpscale.data.reader import SplitReader
+from pnpscale.evaluation.scoring import Outputs, Scores, score_images, score_pixels
+from pnpscale.model.familiarity import Familiarity
+from pnpscale.model.operator import Operator, normalise
+from pnpscale.model.tiles import tiled_outputs, windows
+from pnpscale.sen.utility import Utilities, measure_utilities, silenced
+
+Shift = Callable[[Tensor, np.ndarray], Tensor]  # changes images on the 0-1 scale, given their numbers
+
+
+@dataclass(frozen=True)
+class Judged:
+    """Cases as a finished model answers them. Arrays have an entry per case."""
+
+    scores: Scores
+    tally: Tally
+    probabilities: np.ndarray  # in segmentation, of the most likely pixel
+    strangeness: np.ndarray
+
+
+class HeldOut:
+    def __init__(
+        self,
+        dataset: Dataset,
+        splits: Sequence[str],
+        task: str,
+        batch_size: int,
+        preprocessing: Preprocessing | None = None,  # the model's, if it was trained on other data
+    ) -> None:
+        self.dataset, self.splits, self.task, self._batch_size = dataset, splits, task, batch_size
+        self._preprocessing = preprocessing or dataset.preprocessing
+        self._readers = [SplitReader(dataset, split, with_masks=task == "segment") for split in splits]
+        index = np.concatenate([reader.index[["label", "group"]] for reader in self._readers])
+        self.labels, self.groups = index["label"], index["group"]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def sources(self) -> list[str]:
+        return [source for split in self.splits for source in self.dataset.sources(split)]
+
+    def spaced(self, most: int) -> np.ndarray:
+        """The numbers of at most so many cases. Packing has shuffled them."""
+        return np.linspace(0, len(self) - 1, min(most, len(self))).round().astype(np.int64)
+
+    def score(self, model: Operator, with_bins: bool = False, joint: bool = False) -> Scores:
+        everything = np.arange(len(self))
+        outputs = (output[:3] for output in self.outputs(model, everything))
+        return self._scored(outputs, everything, with_bins, joint)
+
+    def judge(
+        self,
+        model: Operator,
+        band: Band,
+        familiarity: Familiarity | None,
+        samples: np.ndarray | None = None,
+        shift: Shift | None = None,
+    ) -> Judged:
+        samples = np.arange(len(self)) if samples is None else samples
+        rows = torch.zeros(len(samples), 14, dtype=torch.float64)
+
+        def noted() -> Outputs:
+            for places, logits, labels, traits in self.outputs(model, samples, shift):
+                strangeness = familiarity.strangeness(traits) if familiarity else traits[:, 0] * 0
+                rows[places] = _rows(band, logits.cpu(), labels.cpu(), strangeness.cpu())[: len(places)]
+                yield places, logits, labels
+
+        scores = self._scored(noted(), samples, with_bins=True, joint=False)
+        table = ranks.total(rows).numpy()
+        tally = Tally(table[:, :9].reshape(-1, 3, 3), table[:, 9:11], self.groups[samples])
+        return Judged(scores, tally, table[:, 12], table[:, 13])
+
+    def traits(self, model: Operator, most: int) -> Tensor:
+        samples = self.spaced(most)
+        outputs = [(places, own) for places, _, _, own in self.outputs(model, samples)]
+        traits = torch.zeros(len(samples), outputs[0][1].shape[1])
+        for places, own in outputs:
+            traits[places] = own[: len(places)].cpu()
+        return ranks.total(traits)
+
+    def loss_without(self, model: Operator, groups: Mapping[str, list[int]]) -> float:
+        with silenced(model, groups):
+            return self.score(model).watched_loss
+
+    def utilities(
+        self, model: Operator, most: int, lambda_bg: float, foreground: Band | None = None
+    ) -> dict[str, Utilities]:
+        """Given a band, the foreground is what it leaves undecided."""
+        tiles = windows(self._preprocessing.size, model.architecture.size)
+
+        def batches() -> Iterator[tuple[Tensor, Tensor]]:
+            for _, pixels, labels in self._batches(model, self.spaced(-(-most // len(tiles)))):
+                images = self._normalised(model, pixels)
+                if foreground:
+                    with torch.no_grad():
+                        probabilities = tiled_outputs(model, images)[0].double().sigmoid().cpu()
+                    undecided = torch.from_numpy(foreground.choose(probabilities, (0, 1, 0))).to(labels)
+                    labels = undecided.where(labels != Label.IGNORE, labels)
+                yield from ((images[tile], labels[tile[: labels.ndim]]) for tile in tiles)
+
+        return measure_utilities(model, batches(), lambda_bg)
+
+    def pictures(self, model: Operator, samples: np.ndarray) -> dict[int, tuple[np.ndarray, ...]]:
+        """Pixels, labels and probabilities of a few cases, by their numbers."""
+        own = {}
+        for places, pixels, labels in self._batches(model, samples):
+            with torch.no_grad():
+                probabilities = tiled_outputs(model, self._normalised(model, pixels))[0].double().sigmoid()
+            for number, *tensors in zip(
+                samples[places].tolist(), pixels, labels, probabilities, strict=False
+            ):
+                own[number] = tuple(tensor.cpu().numpy() for tensor in tensors)
+        return {number: arrays for part in ranks.gather(own) for number, arrays in part.items()}
+
+    @torch.no_grad()
+    def outputs(
+        self, model: Operator, samples: np.ndarray, shift: Shift | None = None
+    ) -> Iterator[tuple[np.ndarray, Tensor, Tensor, Tensor]]:
+        """This rank's places in `samples`, with their logits, labels and traits."""
+        for places, pixels, labels in self._batches(model, samples):
+            shifted = shift(pixels, samples[places]) if shift and len(places) else pixels
+            logits, traits = tiled_outputs(model, self._normalised(model, shifted))
+            yield places, logits, labels, traits
+
+    def _scored(self, outputs: Outputs, samples: np.ndarray, with_bins: bool, joint: bool) -> Scores:
+        labels, groups = self.labels[samples], self.groups[samples]
+        if self.task == "segment":
+            return score_pixels(outputs, labels, groups, with_bins, joint)
+        return score_images(outputs, labels, groups, joint)
+
+    def _normalised(self, model: Operator, pixels: Tensor) -> Tensor:
+        return normalise(pixels, self._preprocessing).to(model.bias.dtype)
+
+    def _batches(self, model: Operator, samples: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
+        """`samples` ascend, and count through the splits."""
+        first = 0
+        for reader in self._readers:
+            for numbers, pixels, labels in evaluation_batches(
+                reader,
+                samples[(samples >= first) & (samples < first + len(reader))] - first,
+                batch_size=self._batch_size,
+                rank=ranks.rank(),
+                ranks=ranks.count(),
+                device=model.bias.device,
+            ):
+                yield samples.searchsorted(numbers + first), pixels, labels
+            first += len(reader)
+
+
+def _rows(band: Band, logits: Tensor, labels: Tensor, strangeness: Tensor) -> Tensor:
+    """Per case: 3 labels × 3 decisions, each label's count at 0.5 or above, probability, strangeness."""
+    probabilities = logits.double().sigmoid().reshape(len(logits), -1)
+    decisions = torch.from_numpy(band.choose(probabilities, (0, 1, 2))).masked_fill(
+        strangeness[:, None] > 1, 1
+    )
+    labels = labels.reshape(probabilities.shape).long()
+    zones = probabilities.new_zeros(len(labels), 3 * len(Label))
+    zones.scatter_add_(1, 3 * labels + decisions, torch.ones_like(probabilities))
+    found = probabilities.new_zeros(len(labels), len(Label))
+    found.scatter_add_(1, labels, (probabilities >= 0.5).double())
+    return torch.column_stack([zones[:, :9], found[:, :3], probabilities.amax(1), strangeness.double()])

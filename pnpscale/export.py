@@ -1,0 +1,14 @@
+"""python -m pnpscale.export"""
+
+from pnpscale.config.cli import run_command
+from pnpscale.config.deploy import ExportConfig
+
+
+def main(config: ExportConfig) -> None:
+    from pnpscale.model.onnx import export
+
+    export(config)
+
+
+if __name__ == "__main__":
+    run_command("export", ExportConfig, main)

@@ -1,0 +1,82 @@
+"""The `export` command: a bundle as one ONNX graph, from pixels to decisions."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import logging
+import warnings
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pnpscale.config.deploy import ExportConfig
+from pnpscale.errors import UserError
+from pnpscale.model.bundle import Bundle, load_bundle
+from pnpscale.model.operator import normalise
+from pnpscale.model.tiles import tiled_outputs
+from pnpscale.storage import locate, write_whole
+
+OUTPUTS = ("probability", "decision", "unfamiliar")
+TOLERANCE = 1e-4
+MOST_PARAMETERS = 500_000_000  # one protobuf file holds 2 GB
+
+
+class Deployed(nn.Module):
+    """uint8 images at the packed size, to probabilities and decisions: 0 not-P, 1 undecided, 2 P."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__()
+        self.model, self._bundle = bundle.model, bundle
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        description, familiarity = self._bundle.description, self._bundle.familiarity
+        logits, traits = tiled_outputs(self.model, normalise(images.float() / 255, description.preprocessing))
+        unfamiliar = (familiarity.strangeness(traits) if familiarity else traits[:, 0] * 0) > 1
+        # In fp32 a probability near 1 is too coarse to compare with the band, and a logit is not.
+        edges = torch.tensor([description.band.lower, description.band.upper], dtype=torch.float64)
+        lower, upper = (edges.log() - (1 - edges).log()).float()
+        decisions = 1 + (logits > upper).int() - (logits < lower).int()
+        withheld = unfamiliar.view(-1, *[1] * (logits.ndim - 1))
+        return logits.sigmoid(), decisions.masked_fill(withheld, 1), unfamiliar
+
+
+def export(config: ExportConfig) -> None:
+    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise UserError("export needs the onnx extra: pip install onnx onnxscript onnxruntime")
+    bundle, out = load_bundle(locate(config.model)), locate(config.out)
+    out = out if out.suffix.lower() == ".onnx" else out / "model.onnx"
+    if bundle.description.architecture.parameters > MOST_PARAMETERS:
+        raise UserError(f"export takes models of at most {MOST_PARAMETERS:,} parameters.")
+    deployed, pixels = Deployed(bundle).eval(), bundle.description.preprocessing
+    shape = 5, pixels.size, pixels.size, pixels.channels
+    examples = torch.from_numpy(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        program = torch.onnx.export(
+            deployed,
+            (examples[:2],),
+            input_names=["images"],
+            output_names=OUTPUTS,
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    program.model.metadata_props["pnpscale"] = json.dumps(dataclasses.asdict(bundle.description))
+    content = program.model_proto.SerializeToString()
+    difference = max(_difference(content, deployed, images) for images in (examples[:1], examples))
+    if not difference <= TOLERANCE:
+        raise UserError(f"Nothing was written: onnxruntime's probabilities differ by {difference:.2g}.")
+    write_whole(out, content)
+    print(f"Wrote {out}. In onnxruntime its probabilities are within {difference:.1g} of PyTorch's.")
+
+
+@torch.no_grad()
+def _difference(content: bytes, deployed: Deployed, images: Tensor) -> float:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return float(np.abs(session.run(None, {"images": images.numpy()})[0] - deployed(images)[0].numpy()).max())

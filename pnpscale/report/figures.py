@@ -1,0 +1,102 @@
+"""Figures from tables of columns. Each is saved as SVG, with its table beside it as CSV."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from scipy.special import logit
+from upath import UPath
+
+from pnpscale.band import Band
+from pnpscale.report.pictures import COLOURS
+from pnpscale.storage import write_csv, write_whole
+
+Table = dict[str, list[Any]]
+
+NOT_P, UNDECIDED, P = (np.array(colour) / 255 for colour in COLOURS.values())
+INK, FAINT = "#1d2329", "#a8b0b8"
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "pnpscale",
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+
+
+def drawn(
+    folder: UPath, name: str, table: Table, draw: Callable[[Axes, Table], None], size: tuple[float, float]
+) -> Markup:
+    """Save the figure and its table, and return the figure for a page."""
+    with matplotlib.rc_context(STYLE):
+        figure, file = Figure(size, layout="tight"), io.StringIO()
+        draw(figure.add_subplot(), table)
+        figure.savefig(file, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    svg = file.getvalue()
+    write_whole(folder / f"{name}.svg", svg.encode())
+    write_csv(folder / f"{name}.csv", table, zip(*table.values(), strict=True))
+    return Markup(svg[svg.index("<svg") :])
+
+
+def scores(band: Band, axes: Axes, table: Table) -> None:
+    edges = logit([*table["from"], table["to"][-1]])
+    for column, name, colour in (("not_p", "not-P", NOT_P), ("p", "P", P)):
+        axes.stairs(table[column], edges, fill=True, alpha=0.55, color=colour, label=f"truly {name}")
+    lower, upper = logit([band.lower, band.upper]).clip(edges[0], edges[-1])
+    axes.axvspan(lower, upper, facecolor=(*UNDECIDED, 0.3), edgecolor=UNDECIDED, zorder=0, label="undecided")
+    ticks = np.array([1e-6, 1e-4, 0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999, 0.9999, 0.999999])
+    axes.set_xticks(logit(ticks), [np.format_float_positional(tick) for tick in ticks])
+    axes.set(xlim=edges[[0, -1]], xlabel="probability of P", ylabel="share of the class")
+    _legend_above(axes)
+
+
+def roc(axes: Axes, table: Table) -> None:
+    axes.plot([0, 1], [0, 1], ":", color=FAINT)
+    axes.plot(table["false_positive_rate"], table["true_positive_rate"], color=INK)
+    axes.set(title="ROC", xlabel="1 − specificity", ylabel="sensitivity")
+
+
+def reliability(axes: Axes, table: Table) -> None:
+    axes.plot([0, 1], [0, 1], ":", color=FAINT)
+    axes.plot(table["mean_probability"], table["share_p"], "o-", color=INK, markersize=4)
+    axes.set(title="Reliability", xlabel="stated probability", ylabel="share that is P")
+
+
+def risk_coverage(axes: Axes, table: Table) -> None:
+    axes.plot(table["coverage"], table["risk"], color=INK)
+    axes.set(title="Risk and coverage", xlabel="share answered, surest first", ylabel="error at 0.5")
+
+
+def loss(axes: Axes, table: Table) -> None:
+    steps, val = np.array(table["step"]), np.array(table["val_loss"], float)
+    axes.plot(steps, table["loss"], color=FAINT, linewidth=0.8, label="training")
+    axes.plot(steps[val >= 0], val[val >= 0], "o-", color=INK, markersize=3, label="validation")
+    for action, colour, width in (("grown", NOT_P, 2.0), ("pruned", P, 1.0)):
+        if len(marked := steps[np.array(table[action]) > 0]):
+            across = axes.get_xaxis_transform()
+            axes.vlines(
+                marked, 0, 1, colour, "--", linewidth=width, transform=across, label=f"groups {action}"
+            )
+    axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
+    _legend_above(axes)
+
+
+def growth(last_step: int, axes: Axes, table: Table) -> None:
+    layers, edges = [name for name in table if name != "step"], np.array([*table["step"], last_step])
+    counts = np.array([table[name] for name in layers])
+    axes.pcolormesh(edges, np.arange(len(layers) + 1), counts, cmap="Blues", vmin=0, vmax=2 * counts.max())
+    for row, column in np.argwhere(np.diff(counts, prepend=-1)):
+        axes.text(edges[column], row + 0.55, f" {counts[row, column]}", va="center", fontsize=8)
+    axes.set_yticks(np.arange(len(layers)) + 0.5, layers)
+    axes.set(xlabel="step", ylim=(len(layers), 0))
+
+
+def _legend_above(axes: Axes) -> None:
+    axes.legend(ncols=4, loc="lower left", bbox_to_anchor=(0, 1))

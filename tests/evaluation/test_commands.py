@@ -1,0 +1,206 @@
+"""A trained model through `evaluate`, `calibrate`, `predict`, `export` and its report."""
+
+import dataclasses
+import json
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from PIL import Image
+
+import pnpscale
+from pnpscale.band import Band, certify
+from pnpscale.config import deploy
+from pnpscale.config.cli import parse
+from pnpscale.config.pack import PackConfig
+from pnpscale.data.packing import pack
+from pnpscale.data.phantoms import generate
+from pnpscale.errors import UserError
+from pnpscale.evaluation import commands
+from pnpscale.model.bundle import load_bundle, save_bundle
+from pnpscale.model.onnx import export
+from pnpscale.report.page import write_run_report
+from pnpscale.report.predictions import write_predictions
+from pnpscale.storage import locate
+from tests.harness import EAGER, summary
+
+pytestmark = pytest.mark.slow
+ACTIONS = {
+    "evaluate": commands.evaluate,
+    "calibrate": commands.calibrate,
+    "export": export,
+    "predict": write_predictions,
+}
+ODD_NAME = "=<img src=x onerror=alert(1)>"
+
+
+def run(name, *arguments):
+    ACTIONS[name](parse(name, getattr(deploy, f"{name.title()}Config"), arguments))
+
+
+@pytest.fixture(scope="module")
+def trained(two_ranks, phantoms, tmp_path_factory):
+    keys = "train.steps=20", "train.batch_size=50", *EAGER, "run.report=true", "band.epsilon=0.2"
+    tasks = {"classify": ["zero.stage=3"], "segment": ["task=segment", "data.crop=28"]}
+    return {
+        task: two_ranks.train(phantoms, tmp_path_factory.mktemp(task), *keys, *more)
+        for task, more in tasks.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """Another site's files, and their pack. Its images are larger, harsher and oddly named."""
+    folder, cases = tmp_path_factory.mktemp("site"), generate(200, np.random.default_rng(5))
+    for number, (image, label) in enumerate(zip(cases.images, cases.labels, strict=True)):
+        path = folder / "files" / ("ill" if label else "well") / f"{ODD_NAME}{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).resize((50, 40)).point(lambda value: 3 * value - 230).save(path)
+    pack(
+        PackConfig(f"{folder}/files", f"{folder}/packed", positive=["ill"], size=32, group="none", workers=1)
+    )
+    return folder
+
+
+@pytest.mark.parametrize("task", ["classify", "segment"])
+def test_evaluate_in_one_process_repeats_what_the_ranks_reported(trained, phantoms, tmp_path, task):
+    run("evaluate", f"model={trained[task]}", f"data.path={phantoms}", f"out={tmp_path}")
+    metrics, reported = json.loads((tmp_path / "metrics.json").read_text()), summary(trained[task])["test"]
+    for name in ("loss", "auc", "accuracy", "undecided", "fpr", "fnr", "unfamiliar"):
+        assert metrics[name] == pytest.approx(reported[name], abs=1e-3)
+    assert (
+        metrics["intervals"].keys() == reported["intervals"].keys() >= {"accuracy", "youden_j", "fpr", "fnr"}
+    )
+    shifted = json.loads((trained[task] / "report/assessment.json").read_text())["shifted"]
+    table = pd.read_csv(tmp_path / "report/shifts.csv", index_col="shift")
+    assert table["auc"].to_dict() == pytest.approx(
+        {name: row["auc"] for name, row in shifted.items()}, abs=0.01
+    )
+
+
+def test_predict_on_files_gives_the_answers_of_evaluate_on_their_pack(trained, site, tmp_path):
+    model = f"model={trained['classify']}"
+    run("evaluate", model, f"data.path={site}/packed", "split=all", f"out={tmp_path}")
+    run("predict", model, f"source={site}/files", f"out={tmp_path}")
+    evaluated, predicted = (
+        pd.read_csv(tmp_path / name, index_col="source", keep_default_na=False).sort_index()
+        for name in ("cases.csv", "predictions.csv")
+    )
+    assert len(evaluated) == 200
+    pd.testing.assert_frame_equal(evaluated.drop(columns="label"), predicted, atol=1e-6)
+
+
+def test_calibrate_certifies_a_sites_own_cases_and_makes_them_familiar(trained, site, tmp_path):
+    keys = f"model={trained['classify']}", f"data.path={site}/packed", f"out={tmp_path}/new"
+    with pytest.raises(UserError, match=r"within reach.*split=all"):
+        run("calibrate", *keys)
+    run("calibrate", *keys, "split=all", "band.epsilon_fn=0.1")
+    before, after = (
+        pnpscale.load(path).predict(site / "files") for path in (trained["classify"], tmp_path / "new")
+    )
+    scores = [answer.probability for answer in after]
+    assert scores == [answer.probability for answer in before]
+    expected = certify(scores, [answer.source.startswith("ill") for answer in after], (0.05, 0.1))
+    band = pnpscale.load(tmp_path / "new").band
+    assert (band.lower, band.upper, band.limits) == (
+        pytest.approx(expected.lower),
+        pytest.approx(expected.upper),
+        (0.05, 0.1),
+    )
+    unfamiliar = [sum("unlike" in answer.reason for answer in answers) for answers in (before, after)]
+    assert unfamiliar[0] > 20 > 3 > unfamiliar[1]
+
+
+@pytest.mark.parametrize(
+    ("command", "keys", "message"),
+    [
+        ("calibrate", ["split=val"], "took part in training"),
+        ("calibrate", ["split=all"], "took part in training"),
+        ("calibrate", ["out={run}/model"], "already holds a model"),
+        ("evaluate", ["out={run}"], "overwritten"),
+        ("evaluate", ["data.path={stored}"], "size=32 channels=1"),
+    ],
+)
+def test_mistakes(trained, phantoms, tmp_path, request, command, keys, message):
+    places = {"run": trained["classify"], "stored": request.config.rootpath / "tests/stored/1/data"}
+    keys = [
+        f"model={places['run']}",
+        f"data.path={phantoms}",
+        f"out={tmp_path}",
+        *(key.format(**places) for key in keys),
+    ]
+    with pytest.raises(UserError, match=message):
+        run(command, *keys)
+
+
+def test_evaluate_says_when_cases_contradict_the_certificate(trained, site, tmp_path, capsys):
+    bundle = load_bundle(locate(trained["classify"]))
+    eager = dataclasses.replace(bundle.description, band=Band(0, 0, 0.05, 0.1, True, 99, 99))
+    save_bundle(locate(tmp_path / "eager"), eager, bundle.model.state_dict(), None)
+    for model, found in ((trained["classify"], False), (tmp_path / "eager", True)):
+        run("evaluate", f"model={model}", f"data.path={site}/packed", "split=all", f"out={tmp_path}/out")
+        page = (tmp_path / "out/report.html").read_text()
+        assert ("CONTRADICT" in capsys.readouterr().out) == ("CONTRADICT" in page) == found
+        assert "&lt;img src=x" in page
+        assert ODD_NAME not in page
+
+
+@pytest.mark.parametrize("task", ["classify", "segment"])
+def test_inputs_unlike_the_training_data_are_undecided(trained, task):
+    model, random = pnpscale.load(trained[task]), np.random.default_rng(0)
+    strange = [
+        np.zeros((32, 32), np.uint8),
+        np.full((40, 40), 115, np.uint8),
+        random.integers(256, size=(32, 32), dtype=np.uint8),
+    ]
+    for answer in model.predict(strange):
+        assert (answer.decision, answer.reason) == ("undecided", "unlike the training data")
+        assert answer.mask is None or (answer.mask == 128).all()
+    assert sum("unlike" in answer.reason for answer in model.predict(generate(300, random).images)) <= 6
+
+
+@pytest.mark.parametrize("task", ["classify", "segment"])
+def test_onnx_answers_as_predict_does_for_any_batch(trained, tmp_path, task):
+    run("export", f"model={trained[task]}", f"out={tmp_path}")
+    session, images = (
+        onnxruntime.InferenceSession(tmp_path / "model.onnx"),
+        generate(9, np.random.default_rng(1)).images,
+    )
+    images[3] = 0
+    probabilities, decisions, unfamiliar = session.run(None, {"images": images[..., None]})
+    answers = pnpscale.load(trained[task]).predict(images)
+    assert probabilities.reshape(9, -1).max(1) == pytest.approx(
+        [answer.probability for answer in answers], abs=1e-5
+    )
+    assert np.flatnonzero(unfamiliar).tolist() == [3]
+    if task == "classify":
+        assert [("not-P", "undecided", "P")[decision] for decision in decisions] == [
+            a.decision for a in answers
+        ]
+    else:
+        assert (np.array([0, 128, 255])[decisions] == [answer.mask for answer in answers]).mean() > 0.999
+    assert b".py" not in (tmp_path / "model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize("task", ["classify", "segment"])
+def test_a_runs_report_is_self_contained_and_its_figures_have_their_data(trained, task):
+    folder = trained[task]
+    write_run_report(locate(folder))
+    page, result = (folder / "report.html").read_text(), summary(folder)
+    assert f"left <b>{result['test']['undecided']:.1%}</b>" in page
+    assert all(link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
+    for name in ("scores", "roc", "reliability", "risk_coverage", "loss", "growth"):
+        assert ElementTree.parse(folder / f"report/{name}.svg").getroot().tag.endswith("svg")
+    assert page.count("<svg") == 6
+    roc, growth = (pd.read_csv(folder / f"report/{name}.csv") for name in ("roc", "growth"))
+    assert np.trapezoid(roc["true_positive_rate"], roc["false_positive_rate"]) == pytest.approx(
+        result["test"]["auc"], abs=0.01
+    )
+    assert growth.iloc[-1].drop("step").to_dict() == {
+        name: layer["active"] for name, layer in result["layers"].items()
+    }
+    assert growth["down0"][0] == 2
+    assert len(growth) > 1
