@@ -47,9 +47,7 @@ def unfamiliar(sources: Path, runs: list[Path], summaries: list[dict]) -> None:
         ]
         print(f"{name}: {mean(shares):.1%} of {len(files)} undecided, at least {min(shares):.1%}")
     for split in ("val", "test"):
-        print(
-            f"X-rays of {split}: {mean(run[split]['unfamiliar'] for run in summaries):.1%} taken as unfamiliar"
-        )
+        print(f"X-rays of {split}: {mean(run[split]['unfamiliar'] for run in summaries):.1%} unfamiliar")
 
 
 def speed(sources: Path, out: Path, run: Path) -> None:
@@ -63,9 +61,7 @@ def speed(sources: Path, out: Path, run: Path) -> None:
         ours = seconds(lambda part=part: command("predict", *keys, f"source={part}"), 3)
         peers = ([sys.executable, "-c", PEER, part, out / "peer.csv", workers] for workers in "02")
         theirs = min(seconds(lambda peer=peer: subprocess.run(peer, check=True), 2) for peer in peers)
-        print(
-            f"{len(list_images(str(part)))} images: {ours:.1f} s, ResNet-18 {theirs:.1f} s, {theirs / ours:.1f}×"
-        )
+        print(f"{len(list_images(str(part)))} images: {ours:.1f} s, ResNet-18 {theirs:.1f} s")
 
 
 def main(sources: Path, out: Path) -> None:

@@ -1,9 +1,9 @@
 """Whether growth pays: one SEN run against fixed widths and random edits.
 
-usage: python -m benchmarks.growth SOURCES OUT SIDE
+usage: python -m benchmarks.growth SOURCES OUT SIDE LENGTH
 
-SIDE is the images' size in pixels. A fixed width is trained twice, each time with a fully decayed learning
-rate: for SEN's steps, and for SEN's FLOPs.
+SIDE is the images' size in pixels, and LENGTH the share of a default run's steps. A fixed width is trained
+twice, each time with a fully decayed learning rate: for SEN's steps, and for SEN's FLOPs.
 """
 
 import sys
@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.runs import SEEDS, SETS, SideBySide, job_for, packed
+from pnpscale.job import Job
 
 WIDTHS = (1, 2, 4, 8)
 
@@ -24,6 +25,11 @@ def fixed(width: int) -> list[str]:
     return ["sen=fixed", f"sen.k_max={width}"]
 
 
+def trial_job(data: Path, *arguments: str) -> Job:
+    with TemporaryDirectory() as folder:
+        return job_for(f"data.path={data}", f"run.dir={folder}", *arguments)
+
+
 def same_steps() -> dict[str, list[str]]:
     return {"sen": []} | {f"k{width}-same-steps": fixed(width) for width in WIDTHS}
 
@@ -31,8 +37,7 @@ def same_steps() -> dict[str, list[str]]:
 def same_flops(data: Path, flops: float) -> dict[str, list[str]]:
     arms = {"random": ["sen.rule=random"]}
     for width in WIDTHS:
-        with TemporaryDirectory() as folder:
-            job = job_for(f"data.path={data}", f"run.dir={folder}", *fixed(width))
+        job = trial_job(data, *fixed(width))
         steps = round(flops / (job.batch_size * job.architecture.training_flops))
         arms[f"k{width}-same-flops"] = [*fixed(width), f"train.steps={steps}"]
     return arms
@@ -48,12 +53,13 @@ def show(name: str, runs: Runs) -> None:
         print(f"| {name} | {arm} | {quality} | {cost:.2f} |", flush=True)
 
 
-def main(sources: Path, out: Path, side: int) -> None:
+def main(sources: Path, out: Path, side: int, length: float) -> None:
     sets = {name: packed(sources, out, name, side) for name in SETS}
     with SideBySide() as pool:
 
         def start(data: Path, arms: dict[str, list[str]]) -> Runs:
-            return {arm: pool.seeds(data, out / "growth" / data.name / arm, *arms[arm]) for arm in arms}
+            folder, steps = out / "growth" / data.name, f"train.steps={round(length * trial_job(data).steps)}"
+            return {arm: pool.seeds(data, folder / arm, steps, *arms[arm]) for arm in arms}
 
         runs = {name: start(data, same_steps()) for name, data in sets.items()}
         for name, data in sets.items():
@@ -65,4 +71,4 @@ def main(sources: Path, out: Path, side: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))

@@ -46,22 +46,24 @@ def bayes_undecided(folder: Path) -> float:
 
 
 def main(sources: Path, out: Path) -> None:
-    phantoms, rare, steps = out / "data/phantoms", out / "data/rare", [f"train.steps={PHANTOM_STEPS}"]
+    phantoms, rare = out / "data/phantoms", out / "data/rare"
     for folder, make in ((phantoms, lambda folder: pack_phantoms(locate(folder))), (rare, rare_lesions)):
         if not (folder / "dataset.json").exists():
             make(folder)
-    sets = {phantoms: steps, rare: steps, packed(sources, out, "pneumonia", 32): []}
+    sets = {
+        phantoms: [f"train.steps={PHANTOM_STEPS}"],
+        rare: ["train.steps=600"],
+        packed(sources, out, "pneumonia", 32): ["train.steps=800"],
+    }
     print(
-        "| Set | Loss | Validation AUC | Undecided on validation | Youden's J | Undecided on test |\n"
-        + "| --- " * 6
-        + "|"
+        "| Set | Loss | Validation AUC | Undecided | Youden's J | Undecided on test |\n" + "| --- " * 6 + "|"
     )
     with SideBySide() as pool:
         runs = {
             (data, arm): pool.seeds(data, out / "objective" / data.name / arm, *keys, *ARMS[arm])
             for data, keys in sets.items()
             for arm in ARMS
-            if (data, arm) != (phantoms, "balanced")  # their classes are even
+            if (data, arm) not in ((phantoms, "balanced"), (rare, "band"))  # even classes; balance alone
         }
         for (data, arm), futures in runs.items():
             cells = (
@@ -76,9 +78,7 @@ def main(sources: Path, out: Path) -> None:
             print(
                 "| {} | {} | {:.3f} | {:.1%} | {:.2f} | {:.1%} |".format(data.name, arm, *cells), flush=True
             )
-    print(
-        f"The Bayes-optimal score leaves {bayes_undecided(phantoms):.1%} of the phantoms' test split undecided."
-    )
+    print(f"The Bayes-optimal score leaves {bayes_undecided(phantoms):.1%} of the test phantoms undecided.")
 
 
 if __name__ == "__main__":

@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class Damaged(UserError):
     """Something stored is not as it was written."""
+
+
+class Diverged(UserError):
+    """Training reached a loss that is not finite, on all ranks at once."""

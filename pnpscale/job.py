@@ -1,40 +1,24 @@
 """A config made ready to run: data opened, defaults filled in, and mistakes found before Ray starts."""
 
-import dataclasses
 import math
 import time
 from dataclasses import dataclass
-from typing import Any
 
-import yaml
 from upath import UPath
 
 from pnpscale.config.train import KINDS, TrainConfig
 from pnpscale.data.dataset import Dataset, Label
 from pnpscale.data.phantoms import pack_phantoms
-from pnpscale.data.reader import check_shards
+from pnpscale.data.reader import SplitReader, check_shards
+from pnpscale.data.subset import Subset
 from pnpscale.errors import UserError
 from pnpscale.model.architecture import Architecture
+from pnpscale.record import claim_folder, settings_record
 from pnpscale.sen.budget import starting_architecture
-from pnpscale.storage import locate, write_whole
+from pnpscale.storage import locate
 
-VALIDATIONS = 30
 MAX_INTERVAL = 2000
-PHANTOM_STEPS = 750
-# These say where and how a run is computed, not what it computes, so a resume may change them.
-MAY_CHANGE = (
-    "data.path",
-    "run.",
-    "workers",
-    "cluster.",
-    "device",
-    "precision",
-    "zero.",
-    "train.accumulation",
-    "train.log_every",
-    "sen.max_memory",
-    "wandb.",
-)
+PHANTOM_STEPS = 1300
 
 
 @dataclass(frozen=True)
@@ -69,6 +53,15 @@ class Job:
         falling = (self.steps - step) / max(train.decay * self.steps, 1)
         return train.learning_rate * min(rising, 1, falling)
 
+    def reader(self, split: str) -> Subset:
+        """The samples of a split that this run uses."""
+        data = self.config.data
+        fraction = {"train": data.label_fraction * data.train_fraction, "val": data.label_fraction}.get(
+            split, 1
+        )
+        whole = SplitReader(self.dataset, split, with_masks=self.task == "segment")
+        return Subset(whole, fraction, data.shuffle_labels and split in ("train", "val"), self.config.seed)
+
     def samples_at_once(self, workers: int) -> int:
         """The most that one worker passes through the model together."""
         return -(-self.batch_size // (workers * self.config.train.accumulation))
@@ -89,24 +82,41 @@ class Job:
 
 
 def prepare(config: TrainConfig, started: float) -> Job:
-    folder = locate(config.run.dir or f"runs/{time.strftime('%Y-%m-%d-%H%M%S')}")
-    _refuse_foreign(folder)
-    dataset = Dataset.open(config.data.path) if config.data.path else _phantoms(folder / "phantoms")
-    task = config.task or dataset.task
-    batch_size = config.train.batch_size or (16 if task == "segment" else 64)
-    default_steps = _default_steps(dataset, task, batch_size) if config.data.path else PHANTOM_STEPS
-    steps = config.train.steps or default_steps
-    interval = config.sen.interval or min(math.ceil(steps / VALIDATIONS), MAX_INTERVAL)
-    job = Job(config, dataset, folder, task, steps, batch_size, interval, started)
-    _check_data(job)
-    _check_settings(job)
-    _claim_folder(job)
+    job = checked_job(config, run_folder(config, "config.yaml"), started)
+    record = settings_record(config, job.dataset.fingerprint, job.task, job.steps, job.batch_size)
+    record["sen"]["interval"] = job.interval
+    claim_folder(job.folder / "config.yaml", record, results=("checkpoints", "model"))
     return job
 
 
-def _default_steps(dataset: Dataset, task: str, batch_size: int) -> int:
+def run_folder(config: TrainConfig, record: str) -> UPath:
+    """A folder that is new, empty, or marked by this file as an earlier start of the same command."""
+    folder = locate(config.run.dir or f"runs/{time.strftime('%Y-%m-%d-%H%M%S')}")
+    if folder.exists() and not (folder / record).exists():
+        names = (path.name for path in folder.iterdir())
+        if folder.is_file() or any(
+            name not in ("phantoms", "study.log") and name[0] != "." for name in names
+        ):
+            raise UserError(f"{folder} holds files that are not a run. Choose another run.dir.")
+    return folder
+
+
+def checked_job(config: TrainConfig, folder: UPath, started: float) -> Job:
+    dataset = Dataset.open(config.data.path) if config.data.path else _phantoms(folder / "phantoms")
+    task = config.task or dataset.task
+    batch_size = config.train.batch_size or (16 if task == "segment" else 64)
+    samples = dataset.splits["train"].samples * config.data.label_fraction * config.data.train_fraction
+    default_steps = _default_steps(samples, task, batch_size) if config.data.path else PHANTOM_STEPS
+    steps = config.train.steps or default_steps
+    interval = config.sen.interval or min(math.ceil(steps / config.sen.validations), MAX_INTERVAL)
+    job = Job(config, dataset, folder, task, steps, batch_size, interval, started)
+    _check_data(job)
+    _check_settings(job)
+    return job
+
+
+def _default_steps(samples: float, task: str, batch_size: int) -> int:
     """Small sets need more passes than large ones, and a mask teaches more per pass than a label."""
-    samples = dataset.splits["train"].samples
     seen = (800 if task == "segment" else 1600) * math.sqrt(samples)
     return math.ceil(max(seen, 10 * samples) / batch_size)
 
@@ -145,42 +155,3 @@ def _check_settings(job: Job) -> None:
     ):
         if most and cost > most:
             raise UserError(f"The model starts at {cost}, above {key}={most}. Raise that, or start smaller.")
-
-
-def _refuse_foreign(folder: UPath) -> None:
-    if not folder.exists() or (folder / "config.yaml").exists():
-        return
-    if folder.is_file() or any(path.name != "phantoms" and path.name[0] != "." for path in folder.iterdir()):
-        raise UserError(f"{folder} holds files that are not a run. Choose another run.dir.")
-
-
-def _claim_folder(job: Job) -> None:
-    """Write config.yaml, unless the folder holds the results of a different run."""
-    path, record = job.folder / "config.yaml", dataclasses.asdict(job.config)
-    record["task"] = job.task
-    record["data"]["fingerprint"], record["sen"]["interval"] = job.dataset.fingerprint, job.interval
-    record["train"] |= {"steps": job.steps, "batch_size": job.batch_size}
-    if path.exists():
-        try:
-            before = _flat(yaml.safe_load(path.read_bytes()))
-        except yaml.YAMLError:
-            before = {}
-        if "data.fingerprint" not in before:
-            raise UserError(f"{path} was not written by pnpscale.train. Choose another run.dir.")
-        changes = [
-            f"  {key}: {before[key]} → {value}"
-            for key, value in _flat(record).items()
-            if before.get(key, value) != value and not key.startswith(MAY_CHANGE)
-        ]
-        if changes and any((job.folder / name).exists() for name in ("checkpoints", "model")):
-            advice = f"{job.folder} holds a different run. Choose another run.dir, or undo:"
-            raise UserError("\n".join([advice, *changes]))
-    if not job.finished:
-        write_whole(path, yaml.safe_dump(record, sort_keys=False).encode())
-
-
-def _flat(record: Any) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in record.items() if isinstance(record, dict) else ():
-        flat |= {f"{name}.{key}": value[key] for key in value} if isinstance(value, dict) else {name: value}
-    return flat

@@ -16,9 +16,9 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pnpscale.config.schema import REQUIRED, check_values, settings
+from pnpscale.config.schema import REQUIRED, check_values, flat, settings
 from pnpscale.errors import UserError
-from pnpscale.storage import reaching
+from pnpscale.storage import locate, reaching
 
 Config = TypeVar("Config")
 
@@ -46,7 +46,7 @@ def parse(name: str, schema: type[Config], arguments: Sequence[str]) -> Config:
     fields = {key: field for key, field, _ in settings(schema())}
     groups, overrides = _groups(name), []
     literals: dict[str, str | list[str]] = {}
-    for argument in arguments:
+    for argument in _with_files(arguments, groups):
         key, equals, value = argument.partition("=")
         if not equals:
             raise UserError(f"'{argument}' is not of the form key=value. See --help.")
@@ -80,6 +80,7 @@ def parse(name: str, schema: type[Config], arguments: Sequence[str]) -> Config:
 
 def help_text(name: str, schema: type) -> str:
     lines = [f"usage: python -m pnpscale.{name} key=value ...", "", textwrap.dedent(f"    {schema.__doc__}")]
+    lines += ["  config=", "      A YAML file with any of these keys. The command line wins over it."]
     for group, options in _groups(name).items():
         lines += [f"  {group}={'|'.join(options)}", f"      Sets several keys; see configs/{group}."]
     for key, field, value in settings(schema()):
@@ -96,7 +97,33 @@ def help_text(name: str, schema: type) -> str:
 def _groups(command: str) -> dict[str, list[str]]:
     entries = yaml.safe_load((CONFIGS / f"{command}.yaml").read_bytes())["defaults"]
     names = (name for entry in entries if isinstance(entry, dict) for name in entry)
-    return {name: sorted(file.stem for file in (CONFIGS / name).glob("*.yaml")) for name in names}
+    return {name: sorted(file.stem for file in (CONFIGS / name).glob("[!_]*.yaml")) for name in names}
+
+
+def _with_files(arguments: Sequence[str], groups: dict[str, list[str]]) -> list[str]:
+    """With each `config=FILE` turned into arguments, which give way to the others and to their presets."""
+    given = dict(argument.partition("=")[::2] for argument in arguments)
+    if "config" not in given:
+        return list(arguments)
+    try:
+        keys = flat(yaml.safe_load(locate(_literal(given["config"])).read_bytes()))
+    except yaml.YAMLError as error:
+        raise UserError(f"{given['config']} is not YAML: {error}") from None
+    if not keys:
+        raise UserError(f"{given['config']} holds no keys. Write them as `key: value`.")
+    for group in groups.keys() & given.keys():
+        if given[group] in groups[group]:
+            for key in flat(yaml.safe_load((CONFIGS / group / f"{given[group]}.yaml").read_bytes())):
+                keys.pop(key if key in keys else f"{group}.{key}", None)
+    kept = {key: value for key, value in keys.items() if value is not None and key != "data.fingerprint"}
+    from_file = [text for key, value in kept.items() if key not in given for text in _arguments(key, value)]
+    return from_file + [argument for argument in arguments if not argument.startswith("config=")]
+
+
+def _arguments(key: str, value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return [f"{key}.{name}={item}" for name, item in value.items()]
+    return [f"{key}=[{','.join(map(str, value))}]" if isinstance(value, list) else f"{key}={value}"]
 
 
 def _check_key(

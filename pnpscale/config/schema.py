@@ -40,6 +40,15 @@ def settings(config: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.F
             yield prefix + field.name, field, value
 
 
+def flat(record: Any) -> dict[str, Any]:
+    """The sections of a config file as dotted keys."""
+    keys: dict[str, Any] = {}
+    for name, value in record.items() if isinstance(record, dict) else ():
+        is_section = isinstance(value, dict) and "." not in str(name)
+        keys |= {f"{name}.{key}": value[key] for key in value} if is_section else {name: value}
+    return keys
+
+
 def check_values(config: Any) -> None:
     for key, field, value in settings(config):
         items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]

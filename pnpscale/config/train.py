@@ -15,6 +15,11 @@ class DataConfig:
     crop: int | None = setting(
         None, "Train on random crops of this side, and predict in tiles of it.", least=8
     )
+    label_fraction: float = setting(
+        1.0, "Use only this share of the train and val splits.", least=1e-6, most=1
+    )
+    train_fraction: float = setting(1.0, "Use only this share of the train split.", least=1e-6, most=1)
+    shuffle_labels: bool = setting(False, "A control: deal the train and val labels out at random.")
 
 
 @dataclass
@@ -97,8 +102,9 @@ class SenConfig:
     max_memory: float | None = setting(
         None, "Do not grow past this many GiB per rank, as estimated. Default: what there is.", least=0
     )
+    validations: int = setting(30, "How often a run is validated. Each validation may edit.", least=1)
     interval: int | None = setting(
-        None, "Steps between validations, each of which may edit. Default: 1/30 of the run.", least=1
+        None, "Steps between validations, if not to follow from their number.", least=1
     )
     patience: int = setting(3, "Validations without improvement that make a plateau.", least=1)
     min_gain: float = setting(

@@ -12,10 +12,11 @@ from pnpscale.data.augment import DRAWS, augment
 from pnpscale.data.dataset import Label
 from pnpscale.data.order import share, training_samples
 from pnpscale.data.reader import Arrays, SplitReader
+from pnpscale.data.subset import Subset
 
 
 def training_batches(
-    reader: SplitReader,
+    reader: SplitReader | Subset,
     steps: range,
     *,
     batch_size: int,
@@ -36,7 +37,13 @@ def training_batches(
 
 
 def evaluation_batches(
-    reader: SplitReader, samples: np.ndarray, *, batch_size: int, rank: int, ranks: int, device: torch.device
+    reader: SplitReader | Subset,
+    samples: np.ndarray,
+    *,
+    batch_size: int,
+    rank: int,
+    ranks: int,
+    device: torch.device,
 ) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
     """Sample numbers, images and labels. Over all ranks, each sample comes once.
 

@@ -17,7 +17,7 @@ from pnpscale.storage import write_whole
 
 SIZE = 32
 MARGIN = 8  # between a lesion's centre and the edge
-COUNTS = {"train": 3000, "val": 400, "calibration": 600, "test": 600}
+COUNTS = {"train": 6000, "val": 400, "calibration": 600, "test": 600}
 RADII = (2.0, 2.75, 3.5)
 CONTRASTS = (0.14, 0.22, 0.30)
 # (label, has a lesion, has a halo): its probability

@@ -59,7 +59,7 @@ def check_shards(dataset: Dataset) -> None:
 
 class SplitReader:
     def __init__(self, dataset: Dataset, split: str, with_masks: bool) -> None:
-        self.index = dataset.index(split)
+        self.index, self._split = dataset.index(split), split
         self._dataset, self._paths, self._with_masks = dataset, dataset.shard_paths(split), with_masks
         size, channels = dataset.preprocessing.size, dataset.preprocessing.channels
         members = [("image", "u1", (size, size, channels)), ("mask", "u1", (size, size))]
@@ -75,6 +75,9 @@ class SplitReader:
 
     def __len__(self) -> int:
         return len(self.index)
+
+    def sources(self) -> list[str]:
+        return self._dataset.sources(self._split)
 
     def read(self, samples: np.ndarray) -> Arrays:
         return self._gather(samples, self._request(samples))

@@ -7,17 +7,18 @@ from collections.abc import Iterator
 import torch
 
 from pnpscale.engine.checkpoints import complete
-from pnpscale.errors import UserError
+from pnpscale.errors import Diverged, UserError
 from pnpscale.job import Job
 
 
 @contextlib.contextmanager
 def explained(job: Job) -> Iterator[None]:
+    kind = UserError
     try:
         yield
         return
     except FloatingPointError as error:
-        cause = f"{error}. Try a lower train.learning_rate, in another run.dir."
+        kind, cause = Diverged, f"{error}. Try a lower train.learning_rate, in another run.dir."
     except torch.OutOfMemoryError:
         cause = "The GPU is out of memory. Raise train.accumulation, zero.stage or workers, and run again."
     except OSError as error:
@@ -26,4 +27,4 @@ def explained(job: Job) -> Iterator[None]:
         cause = f"The disk is full ({error.filename or job.folder}). Make room, and run again to resume."
     saved = complete(job.folder / "checkpoints")
     left = f"The last good checkpoint is {saved[-1]}." if saved else "There is no checkpoint yet."
-    raise UserError(f"{cause} {left}")
+    raise kind(f"{cause} {left}")

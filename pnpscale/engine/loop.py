@@ -14,7 +14,6 @@ import torch
 from pnpscale import ranks
 from pnpscale.data.batches import training_batches
 from pnpscale.data.order import share
-from pnpscale.data.reader import SplitReader
 from pnpscale.engine import checkpoints
 from pnpscale.engine.failures import explained
 from pnpscale.engine.hardware import choose_dtype, memory_check
@@ -62,7 +61,7 @@ class Run:
         )
         self.objective = _objective(job, state.get("objective", {}))
         self.engine = Engine(snapshot, job.config, dtype)
-        self.reader = SplitReader(job.dataset, "train", with_masks=job.task == "segment")
+        self.reader = job.reader("train")
         self.validation = held_out(job, "val")
         self.saver = checkpoints.Saver(job.folder / "checkpoints", job.config.run.keep)
         self.tracker = Tracker(job, active=ranks.rank() == 0)
@@ -129,7 +128,11 @@ class Run:
         loss = self._finite(scores.watched_loss)
         metrics = {f"val_{name}": value for name, value in scores.metrics.items()}
         size = self.engine.architecture.parameters
-        self._record |= metrics | {"sen_loss": loss, "parameters": size}
+        self._record |= metrics | {
+            "sen_loss": loss,
+            "parameters": size,
+            "train_flops": self.totals.train_flops,
+        }
         self._log(self.objective.state)
         return loss
 

@@ -1,9 +1,12 @@
 """After the last step: certify the band, score the test split once, and write the bundle and summary."""
 
 import dataclasses
+import io
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
+
+import numpy as np
 
 from pnpscale import ranks
 from pnpscale.band import Band
@@ -16,7 +19,7 @@ from pnpscale.job import Job
 from pnpscale.model.bundle import Description, save_bundle
 from pnpscale.model.familiarity import CASES, Familiarity
 from pnpscale.model.operator import parameter_shapes
-from pnpscale.storage import write_json
+from pnpscale.storage import write_json, write_whole
 
 
 @dataclass
@@ -29,7 +32,9 @@ class Totals:
 
 
 def held_out(job: Job, split: str) -> HeldOut:
-    return HeldOut(job.dataset, [split], job.task, job.samples_at_once(ranks.count()))
+    return HeldOut(
+        {split: job.reader(split)}, job.task, job.samples_at_once(ranks.count()), job.dataset.preprocessing
+    )
 
 
 def write_results(job: Job, engine: Engine, totals: Totals, layers: dict[str, Any]) -> dict[str, Any]:
@@ -48,7 +53,7 @@ def write_results(job: Job, engine: Engine, totals: Totals, layers: dict[str, An
     summary["other_limits"] = price_of_limits(calibration, judged["val"].scores.cases, config.band)
     if config.run.report:
         shown = "test" if "test" in judged and judged["test"].tally.sizes.any() else "val"
-        assessment = assess(splits[shown], judged[shown], model, band, familiarity)
+        assessment = assess(splits[shown], judged[shown], model, band, familiarity, job.dataset.positive)
         responses = splits["val"].utilities(model, config.sen.utility_samples, 0, foreground=band)
         for name, response in responses.items():
             layers[name]["groups"]["feeds_band"] = response.implies_p.tolist()
@@ -56,6 +61,11 @@ def write_results(job: Job, engine: Engine, totals: Totals, layers: dict[str, An
             write_json(job.folder / "report" / "assessment.json", assessment)
     _save_model(job, engine, band, familiarity)
     if ranks.rank() == 0:
+        errors = io.BytesIO()
+        np.savez(
+            errors, allow_pickle=False, **{name: cases.errors(job.task) for name, cases in judged.items()}
+        )
+        write_whole(job.folder / "errors.npz", errors.getvalue())
         write_json(job.folder / "summary.json", summary | {"layers": layers})
     return summary
 

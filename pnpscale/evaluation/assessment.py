@@ -40,7 +40,12 @@ def metrics_of(judged: Judged, band: Band) -> dict[str, Any]:
 
 
 def assess(
-    cases: HeldOut, judged: Judged, model: Operator, band: Band, familiarity: Familiarity | None
+    cases: HeldOut,
+    judged: Judged,
+    model: Operator,
+    band: Band,
+    familiarity: Familiarity | None,
+    positive: list[str],
 ) -> dict[str, Any]:
     shifted = {}
     for name, shift in SHIFTS.items():
@@ -49,7 +54,7 @@ def assess(
     classes = judged.scores.cases
     return {
         "task": cases.task,
-        "positive": cases.dataset.positive,
+        "positive": positive,
         "splits": cases.splits,
         "band": dataclasses.asdict(band),
         "metrics": metrics_of(judged, band),

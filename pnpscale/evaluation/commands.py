@@ -9,7 +9,7 @@ from pnpscale.band import Band
 from pnpscale.band.certificate import certify_classes
 from pnpscale.config.deploy import CalibrateConfig, EvaluateConfig
 from pnpscale.data.dataset import SPLITS, Dataset, Label
-from pnpscale.data.reader import check_shards
+from pnpscale.data.reader import SplitReader, check_shards
 from pnpscale.errors import UserError
 from pnpscale.evaluation.assessment import assess
 from pnpscale.evaluation.held_out import HeldOut, Judged
@@ -25,15 +25,15 @@ def evaluate(config: EvaluateConfig) -> None:
 
     bundle, out = load_bundle(locate(config.model), config.device), locate(config.out)
     _refuse_to_overwrite(out, ("report.html", "report", "cases.csv"), unless="metrics.json")
-    cases, band = _cases(bundle, config), bundle.description.band
+    (dataset, cases), band = _cases(bundle, config), bundle.description.band
     with full_precision():
         judged = cases.judge(bundle.model, band, bundle.familiarity)
-        assessment = assess(cases, judged, bundle.model, band, bundle.familiarity)
+        assessment = assess(cases, judged, bundle.model, band, bundle.familiarity, dataset.positive)
     write_json(out / "metrics.json", assessment["metrics"] | {"band": assessment["band"]})
     _write_cases(out / "cases.csv", cases, judged, band)
     write_report(out, assessment)
     lines = metric_lines(assessment["metrics"])
-    if seen := _trained_on(bundle, cases):
+    if seen := _trained_on(bundle, dataset, cases):
         lines.append(f"The {seen} split took part in training, so these figures flatter the model.")
     print(
         labelled(
@@ -51,21 +51,21 @@ def calibrate(config: CalibrateConfig) -> None:
     if (out / "model.json").exists() or (out / "model").exists():
         raise UserError(f"{out} already holds a model. Choose another out, or remove it.")
     _refuse_to_overwrite(out, ("weights.safetensors",), unless="model.json")
-    cases = _cases(bundle, config)
-    if seen := _trained_on(bundle, cases):
+    dataset, cases = _cases(bundle, config)
+    if seen := _trained_on(bundle, dataset, cases):
         raise UserError(
             f"The {seen} split took part in training, so it certifies nothing. Use split=calibration."
         )
     with full_precision():
         scores = cases.score(bundle.model, with_bins=True, joint=config.band.rule == "joint")
         familiarity = bundle.familiarity
-        if familiarity and cases.dataset.fingerprint != bundle.description.provenance.get("data"):
+        if familiarity and dataset.fingerprint != bundle.description.provenance.get("data"):
             familiarity = familiarity.admitting(cases.traits(bundle.model, CASES))
     band = certify_classes(scores.units, config.band)
     if not band.certified and band.rule != "fixed":
         more = "" if "all" in config.split else " If the model trained on none of this data, set split=all."
         raise UserError(f"No model was written. {guarantee(band)}{more}")
-    origin = {"calibrated_on": {"data": cases.dataset.fingerprint, "splits": cases.splits}}
+    origin = {"calibrated_on": {"data": dataset.fingerprint, "splits": cases.splits}}
     description = dataclasses.replace(
         bundle.description, band=band, provenance=bundle.description.provenance | origin
     )
@@ -74,7 +74,7 @@ def calibrate(config: CalibrateConfig) -> None:
     print(labelled({"Band": [thresholds(band), guarantee(band)], "Model": [str(out)]}))
 
 
-def _cases(bundle: Bundle, config: EvaluateConfig | CalibrateConfig) -> HeldOut:
+def _cases(bundle: Bundle, config: EvaluateConfig | CalibrateConfig) -> tuple[Dataset, HeldOut]:
     dataset, task, wanted = (
         Dataset.open(config.data.path),
         bundle.description.architecture.task,
@@ -93,11 +93,12 @@ def _cases(bundle: Bundle, config: EvaluateConfig | CalibrateConfig) -> HeldOut:
     check_shards(dataset)
     if dataset.positive != (trained := bundle.description.provenance.get("positive", dataset.positive)):
         print(f"P is {dataset.positive} in these cases, and was {trained} in training.")
-    return HeldOut(dataset, splits, task, batch_size(wanted.size), wanted)
+    readers = {split: SplitReader(dataset, split, with_masks=task == "segment") for split in splits}
+    return dataset, HeldOut(readers, task, batch_size(wanted.size), wanted)
 
 
-def _trained_on(bundle: Bundle, cases: HeldOut) -> str | None:
-    own = cases.dataset.fingerprint == bundle.description.provenance.get("data")
+def _trained_on(bundle: Bundle, dataset: Dataset, cases: HeldOut) -> str | None:
+    own = dataset.fingerprint == bundle.description.provenance.get("data")
     return next((split for split in cases.splits if own and split in ("train", "val")), None)
 
 

@@ -1,6 +1,6 @@
 """Running a model over packed cases, without training. All ranks make the same calls."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +11,9 @@ from pnpscale import ranks
 from pnpscale.band import Band
 from pnpscale.band.metrics import Tally
 from pnpscale.data.batches import evaluation_batches
-from pnpscale.data.dataset import Dataset, Label, Preprocessing
+from pnpscale.data.dataset import Label, Preprocessing
 from pnpscale.data.reader import SplitReader
+from pnpscale.data.subset import Subset
 from pnpscale.evaluation.scoring import Outputs, Scores, score_images, score_pixels
 from pnpscale.model.familiarity import Familiarity
 from pnpscale.model.operator import Operator, normalise
@@ -31,19 +32,24 @@ class Judged:
     probabilities: np.ndarray  # in segmentation, of the most likely pixel
     strangeness: np.ndarray
 
+    def errors(self, task: str) -> np.ndarray:
+        """What studies compare: 1 − Dice, or the Brier score. NaN where a case has no label."""
+        counts = self.tally.zones.sum(2)
+        targets = (counts[:, 1] + counts[:, 2] / 2) / np.where(counts.any(1), counts.sum(1), np.nan)
+        return 1 - self.tally.dice if task == "segment" else np.square(self.probabilities - targets)
+
 
 class HeldOut:
     def __init__(
         self,
-        dataset: Dataset,
-        splits: Sequence[str],
+        readers: Mapping[str, SplitReader | Subset],
         task: str,
         batch_size: int,
-        preprocessing: Preprocessing | None = None,  # the model's, if it was trained on other data
+        preprocessing: Preprocessing,
     ) -> None:
-        self.dataset, self.splits, self.task, self._batch_size = dataset, splits, task, batch_size
-        self._preprocessing = preprocessing or dataset.preprocessing
-        self._readers = [SplitReader(dataset, split, with_masks=task == "segment") for split in splits]
+        """`readers` are by split, and `preprocessing` is the model's."""
+        self.splits, self._readers, self.task = list(readers), list(readers.values()), task
+        self._batch_size, self._preprocessing = batch_size, preprocessing
         index = np.concatenate([reader.index[["label", "group"]] for reader in self._readers])
         self.labels, self.groups = index["label"], index["group"]
 
@@ -51,7 +57,7 @@ class HeldOut:
         return len(self.labels)
 
     def sources(self) -> list[str]:
-        return [source for split in self.splits for source in self.dataset.sources(split)]
+        return [source for reader in self._readers for source in reader.sources()]
 
     def spaced(self, most: int) -> np.ndarray:
         """The numbers of at most so many cases. Packing has shuffled them."""

@@ -1,0 +1,51 @@
+"""A part of a split, or a split whose labels are dealt out at random."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from pnpscale.data.reader import Arrays, SplitReader
+
+
+class Subset:
+    """Reads as a `SplitReader` does."""
+
+    def __init__(self, reader: SplitReader, fraction: float, shuffle_labels: bool, seed: int) -> None:
+        self._reader, self._samples = reader, nested_part(reader.index, fraction, seed)
+        self._labels_from = (
+            np.random.default_rng([seed, 3]).permutation(self._samples) if shuffle_labels else None
+        )
+        self.index = reader.index[self._samples]
+        if self._labels_from is not None:
+            self.index["label"] = reader.index["label"][self._labels_from]
+
+    def sources(self) -> list[str]:
+        sources = self._reader.sources()
+        return [sources[sample] for sample in self._samples]
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Arrays]:
+        if self._labels_from is None:
+            return self._reader.stream(self._samples[batch] for batch in batches)
+        own, others = (
+            self._reader.stream(map(samples.__getitem__, copy))
+            for samples, copy in zip((self._samples, self._labels_from), itertools.tee(batches), strict=True)
+        )
+        return (
+            Arrays(first.images, second.labels, second.masks)
+            for first, second in zip(own, others, strict=True)
+        )
+
+
+def nested_part(index: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """Sample numbers: that share of each label, a patient at a time. A smaller share lies within a larger."""
+    if fraction == 1:
+        return np.arange(len(index))
+    groups = np.unique(index["group"], return_inverse=True)[1]
+    order = np.argsort(np.random.default_rng([seed, 2]).permutation(len(index))[groups], kind="stable")
+    by_label = [order[index["label"][order] == label] for label in np.unique(index["label"])]
+    kept = [members[: max(round(fraction * len(members)), 1)] for members in by_label]
+    return np.sort(np.concatenate([order[:0], *kept]))

@@ -1,0 +1,61 @@
+"""The settings that a folder's results were made with, so that a resume cannot change what is computed."""
+
+import dataclasses
+from typing import Any
+
+import yaml
+from upath import UPath
+
+from pnpscale.config.schema import flat
+from pnpscale.config.train import TrainConfig
+from pnpscale.errors import UserError
+from pnpscale.storage import write_whole
+
+# These say where and how a run is computed, not what it computes.
+MAY_CHANGE = (
+    "data.path",
+    "run.",
+    "workers",
+    "cluster.",
+    "device",
+    "precision",
+    "zero.",
+    "train.accumulation",
+    "train.log_every",
+    "sen.max_memory",
+    "wandb.",
+    "study.hours",
+    "study.trials",
+)
+
+
+def settings_record(
+    config: TrainConfig, fingerprint: str, task: str, steps: int, batch_size: int
+) -> dict[str, Any]:
+    record = dataclasses.asdict(config) | {"task": task}
+    record["data"]["fingerprint"] = fingerprint
+    record["train"] |= {"steps": steps, "batch_size": batch_size}
+    return record
+
+
+def claim_folder(path: UPath, record: dict[str, Any], results: tuple[str, ...]) -> None:
+    """Write the record, unless any of `results` beside it was made with other settings."""
+    if path.exists():
+        try:
+            before = flat(yaml.safe_load(path.read_bytes()))
+        except yaml.YAMLError:
+            before = {}
+        if "data.fingerprint" not in before:
+            raise UserError(f"{path} was not written by pnpscale. Choose another run.dir.")
+        # A key that is newer than the record was at its default.
+        before = flat(dataclasses.asdict(TrainConfig())) | before
+        changes = [
+            f"  {key}: {before.get(key)} → {value}"
+            for key, value in flat(record).items()
+            if before.get(key) != value and not key.startswith(MAY_CHANGE)
+        ]
+        if changes and any((path.parent / name).exists() for name in results):
+            advice = f"{path.parent} holds a different run. Choose another run.dir, or undo:"
+            raise UserError("\n".join([advice, *changes]))
+    if not (path.parent / "summary.json").exists():
+        write_whole(path, yaml.safe_dump(record, sort_keys=False).encode())
