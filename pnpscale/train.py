@@ -5,9 +5,14 @@ from pnpscale.config.train import TrainConfig
 
 
 def main(config: TrainConfig) -> None:
-    from pnpscale.cluster.launch import launch
+    if config.run.dry:
+        from pnpscale.report.estimate import dry_run
 
-    launch(config)
+        dry_run(config)
+    else:
+        from pnpscale.cluster.launch import launch
+
+        launch(config)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""The `train` command: start Ray, run the workers, and show one display while they do."""
+"""The `train` command: take the run, connect to Ray, and show one display while the workers train."""
 
 import contextlib
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -12,32 +13,47 @@ from typing import TextIO
 import psutil
 from upath import UPath
 
-from pnpscale.cluster.local import private_ray
+from pnpscale.cluster.connection import connected, in_job, lasting, on_cluster
+from pnpscale.cluster.lease import Lease, wait_until_free
 from pnpscale.config.train import TrainConfig
-from pnpscale.cores import usable_cores
+from pnpscale.errors import UserError
 from pnpscale.job import prepare
 from pnpscale.report.progress import Display
 from pnpscale.report.summary import summary_text
-from pnpscale.storage import is_local
+from pnpscale.storage import is_local, locate
 
 
 def launch(config: TrainConfig) -> None:
+    cluster = config.cluster
+    if (cluster.min_workers or 0) > config.workers:
+        raise UserError(f"cluster.min_workers={cluster.min_workers} is above workers={config.workers}.")
+    if in_job():
+        _leave_job_directory(config)
+    if config.run.dir:
+        wait_until_free(locate(config.run.dir))
     job = prepare(config, started=time.time() - _age())
     if job.finished:
         print("This run is already finished.")
     else:
-        cores = usable_cores()
         with (
-            # Ray's socket paths must stay under 104 bytes, which rules out most values of TMPDIR.
-            tempfile.TemporaryDirectory(prefix="pnp", dir="/tmp", ignore_cleanup_errors=True) as scratch,
-            _output_to(job.folder / "train.log", Path(scratch)) as terminal,
+            Lease(job.folder, cluster.lease_seconds, private=not on_cluster(cluster)) as lease,
+            _output_to(job.folder / "train.log") as terminal,
             Display(job, terminal) as display,
-            private_ray(Path(scratch), max(cores, config.workers)),
+            connected(cluster, config.workers),
         ):
-            from pnpscale.cluster.workers import run_workers  # imports Ray, which has its settings only now
+            from pnpscale.cluster.supervisor import Supervisor  # imports Ray, which has its settings only now
 
-            run_workers(job, Path(scratch), cores, display.update)
+            stopped_by = Supervisor(job, lease, display).run()
+        if stopped_by:
+            print(f"Stopped by {signal.Signals(stopped_by).name}. Add run.dir={job.folder} to resume.")
+            sys.exit(128 + stopped_by)
     print(summary_text(job))
+
+
+def _leave_job_directory(config: TrainConfig) -> None:
+    config.run.dir = lasting(config.run.dir or f"runs/{time.strftime('%Y-%m-%d-%H%M%S')}")
+    if config.data.path and not Path(config.data.path).exists():  # or it came along with the job
+        config.data.path = lasting(config.data.path)
 
 
 def _age() -> float:
@@ -46,12 +62,14 @@ def _age() -> float:
 
 
 @contextlib.contextmanager
-def _output_to(log: UPath, scratch: Path) -> Iterator[TextIO]:
+def _output_to(log: UPath) -> Iterator[TextIO]:
     """Send all that this process and its children print to the log. Yields the real standard output."""
-    local = Path(log.path) if is_local(log) else scratch / log.name
     sys.stdout.flush()
     originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with local.open("ab") as file, open(originals[1], "w", closefd=False) as terminal:
+    with (
+        log.open("ab") if is_local(log) else tempfile.TemporaryFile("a+b") as file,
+        open(originals[1], "w", closefd=False) as terminal,
+    ):
         for descriptor in originals:
             os.dup2(file.fileno(), descriptor)
         try:
@@ -63,4 +81,5 @@ def _output_to(log: UPath, scratch: Path) -> Iterator[TextIO]:
                 os.dup2(original, descriptor)
                 os.close(original)
             if not is_local(log):
-                log.write_bytes(local.read_bytes())
+                file.seek(0)
+                log.write_bytes((log.read_bytes() if log.exists() else b"") + file.read())

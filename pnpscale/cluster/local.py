@@ -5,11 +5,17 @@ import os
 import secrets
 import signal
 import site
+import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
-import psutil
+from pnpscale.cluster import reaper
+
+REAL_HOME = "PNPSCALE_REAL_HOME"
+STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -19,6 +25,9 @@ def private_environment(home: Path) -> dict[str, str]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
         "HOME": str(home),
+        REAL_HOME: str(Path.home()),
+        reaper.MARK: str(home),
+        "SPT_NOENV": "1",  # or Ray writes its process titles over the mark
         "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
@@ -30,29 +39,47 @@ def private_environment(home: Path) -> dict[str, str]:
     }
 
 
-@contextlib.contextmanager
-def private_ray(scratch: Path, cpus: int) -> Iterator[None]:
-    environment, others = dict(os.environ), set(psutil.Process().children(recursive=True))
-    os.environ.update(private_environment(scratch))
-    import ray
+def private_scratch() -> str | None:
+    """The private Ray's folder, in its driver and workers. None on a cluster."""
+    return os.environ.get(reaper.MARK)
 
+
+def restore_home() -> None:
+    """Only Ray's own processes need the other home. Storage credentials are in the real one."""
+    if REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ[REAL_HOME]
+
+
+@contextlib.contextmanager
+def private_ray(cpus: int) -> Iterator[None]:
+    # Ray's socket paths must stay under 104 bytes, which rules out most values of TMPDIR.
+    scratch = tempfile.mkdtemp(prefix="pnp", dir="/tmp")
+    with mock.patch.dict(os.environ, private_environment(Path(scratch))), contextlib.ExitStack() as stack:
+        with _signals_held():  # children inherit that, and so outlast a signal sent to the whole group
+            command = [sys.executable, "-P", reaper.__file__]
+            stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+            import ray
+
+            stack.callback(ray.shutdown)
+            # Without a dashboard or an autoscaler to serve, these two processes only delay the start.
+            with mock.patch.multiple(
+                "ray._private.node.Node", start_api_server=mock.DEFAULT, start_monitor=mock.DEFAULT
+            ):
+                ray.init(
+                    "local",
+                    num_cpus=cpus,
+                    include_dashboard=False,
+                    object_store_memory=2**27,
+                    _temp_dir=scratch,
+                )
+        restore_home()
+        yield
+
+
+@contextlib.contextmanager
+def _signals_held() -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        ray.init(
-            "local", num_cpus=cpus, include_dashboard=False, object_store_memory=2**27, _temp_dir=str(scratch)
-        )
-        # Only Ray's own processes need the other home. Storage credentials are in the real one.
-        os.environ["HOME"] = environment.get("HOME", str(scratch))
         yield
     finally:
-        on_interrupt = signal.signal(
-            signal.SIGINT, signal.SIG_IGN
-        )  # a second Ctrl-C must not stop the clean-up
-        started = set(psutil.Process().children(recursive=True)) - others
-        ray.shutdown()
-        for process in started:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(started, timeout=5)
-        signal.signal(signal.SIGINT, on_interrupt)
-        os.environ.clear()
-        os.environ.update(environment)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

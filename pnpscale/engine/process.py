@@ -4,26 +4,23 @@ import contextlib
 import ctypes
 import os
 import platform
+import warnings
 from collections.abc import Iterator
 
 import torch
 from torch import distributed
 
-from pnpscale.job import Job
-
-
-def join_and_train(job: Job, rendezvous: str, rank: int, ranks: int, threads: int, gpu: int | None) -> None:
-    with joined(rendezvous, rank, ranks, threads, gpu):
-        from pnpscale.engine.loop import train  # DeepSpeed reads the environment as it is imported
-
-        train(job)
-
 
 @contextlib.contextmanager
 def joined(rendezvous: str, rank: int, ranks: int, threads: int, gpu: int | None) -> Iterator[None]:
+    """Import DeepSpeed only inside this, since it reads the environment as it is imported."""
     # DeepSpeed takes LOCAL_RANK as the number of the GPU.
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK=str(rank if gpu is None else gpu))
     os.environ["DS_ACCELERATOR"] = "cpu" if gpu is None else "cuda"
+    # Nothing here is compiled, and DeepSpeed's decorators would take a second to import the compiler.
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    # At stage 3 DeepSpeed sets this one off hundreds of times a step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     torch.set_num_threads(threads)
     reuse_freed_memory()
     if gpu is not None:

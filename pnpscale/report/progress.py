@@ -1,13 +1,17 @@
 """The one display of a running job, drawn from its journals."""
 
+import contextlib
 import itertools
+import time
 from typing import Any, Self, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from pnpscale.errors import UserError
 from pnpscale.job import Job
-from pnpscale.journal import Follower
+from pnpscale.journal import FLUSH_SECONDS, Follower
+from pnpscale.storage import reaching
 
 PLAIN_LINES = 10  # in a whole run, where the output is not a terminal
 
@@ -33,6 +37,9 @@ class Display:
         )
         self._latest: dict[str, Any] = {}
         self._lines = self._edited_at = 0
+        self._polled = 0.0
+        self.records = 0  # how many lines of metrics have been read
+        self.furthest = 0  # the highest step among them
 
     def __enter__(self) -> Self:
         job = self._job
@@ -40,15 +47,35 @@ class Display:
             f"Training to {job.task} on {job.dataset.splits['train'].samples:,} samples: "
             f"{job.steps:,} steps of {job.batch_size}, in {job.folder}"
         )
+        self._notices = {_notice(record) for record in Follower(job.folder / "metrics.jsonl").new_records()}
         self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._bar.stop()
 
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def poll(self) -> None:
+        """Update, but no more often than the journals change."""
+        if time.monotonic() - self._polled > FLUSH_SECONDS / 2:
+            self.update()
+
     def update(self) -> None:
+        # A store that cannot be read just now is no reason to end the run.
+        with contextlib.suppress(OSError, UserError), reaching(self._job.folder):
+            self._show_metrics()
+            self._show_edits()
+        self._polled = time.monotonic()
+
+    def _show_metrics(self) -> None:
         for record in self._metrics.new_records():
             self._latest |= record
+            self.records, self.furthest = self.records + 1, max(self.furthest, record["step"])
+            if "notice" in record and _notice(record) not in self._notices:
+                self._notices.add(_notice(record))
+                self.say(f"step {record['step']:>6}  {record['notice']}")
         if self._latest:
             step = self._latest["step"]
             shown = (
@@ -61,6 +88,8 @@ class Display:
             if self._bar.disable and (lines := step * PLAIN_LINES // self._job.steps) > self._lines:
                 self._lines = lines
                 self._console.print(f"step {step:>6}  {text}")
+
+    def _show_edits(self) -> None:
         new = [edit for edit in self._edits.new_records() if edit["step"] > self._edited_at]
         self._edited_at = new[-1]["step"] if new else self._edited_at
         made = (edit for edit in new if edit["action"] != "skip")
@@ -68,3 +97,8 @@ class Display:
             sign = "+" if action == "grow" else "-"
             layers = ", ".join(f"{edit['layer']} {sign}{len(edit['groups'])}" for edit in edits)
             self._console.print(f"step {step:>6}  {action} {layers}")
+
+
+def _notice(record: dict[str, Any]) -> tuple[int, str | None]:
+    """A resume makes the display read the journal again, and each notice is to be shown once."""
+    return record["step"], record.get("notice")

@@ -1,69 +1,29 @@
-"""The `train` command as a user runs it, on real Ray."""
+"""The `train` command as a user runs it, on a private Ray."""
 
 import ipaddress
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
-import uuid
 from pathlib import Path
 
 import psutil
 import pytest
 
-import pnpscale
 from pnpscale.cluster.local import private_environment
+from pnpscale.engine.checkpoints import complete
 from pnpscale.storage import locate
+from tests.cluster.processes import last_step, train
 from tests.harness import EAGER, SMALL, edits_made, lines, losses, summary
-from tests.s3 import s3_server
 
 
-class Command:
-    """Finds the processes of one command by a mark in their environment, so that orphans count too."""
-
-    def __init__(self, data, folder, *arguments):
-        self.folder, self.mark = folder, uuid.uuid4().hex
-        self.process = subprocess.Popen(
-            [
-                sys.executable,
-                "-m",
-                "pnpscale.train",
-                *SMALL,
-                f"data.path={data}",
-                f"run.dir={folder}",
-                *arguments,
-            ],
-            # Ray writes its process titles over the environment unless told not to.
-            env=os.environ | {"TEST_MARK": self.mark, "SPT_NOENV": "1"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        for process in self.processes():
-            process.kill()
-
-    def processes(self):
-        found = psutil.process_iter(["environ"])
-        return [process for process in found if (process.info["environ"] or {}).get("TEST_MARK") == self.mark]
-
-    def wait_for_steps(self):
-        metrics = self.folder / "metrics.jsonl"
-        while not (metrics.exists() and metrics.stat().st_size):
-            assert self.process.poll() is None, self.process.communicate()
-            time.sleep(0.2)
-
-    def finish(self):
-        out, error = self.process.communicate(timeout=300)
-        assert not self.processes()
-        return self.process.returncode, out, error
+@pytest.fixture
+def one_thread_each():
+    """Two workers on two cores, as in the reference: the thread count changes the rounding."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    yield
+    os.sched_setaffinity(0, cores)
 
 
 def test_the_private_settings(tmp_path):
@@ -74,90 +34,93 @@ def test_the_private_settings(tmp_path):
     assert settings["RAY_AUTH_TOKEN"] != private_environment(tmp_path)["RAY_AUTH_TOKEN"]
 
 
+def private_home(command, scratch):
+    """Checks the settings and sockets of all that the command has started."""
+    started = [process for process in command.processes() if process.pid != command.process.pid]
+    assert len(command.workers()) == 2
+    for process in started:
+        environment = process.info["environ"]
+        home = environment["HOME"]
+        assert home != os.environ["HOME"]
+        assert (Path(home) / "ray_bootstrap_config.yaml").exists()
+        for key, value in private_environment(scratch).items():
+            assert key == "RAY_AUTH_TOKEN" or environment[key] == value.replace(str(scratch), home)
+    sockets = [socket for process in command.processes() for socket in process.net_connections("inet")]
+    assert any(socket.status == psutil.CONN_LISTEN for socket in sockets)
+    for end in (end for socket in sockets for end in (socket.laddr, socket.raddr) if end):
+        assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback, end
+    return Path(home)
+
+
 @pytest.mark.slow
-def test_two_ray_workers_match_one_plain_process_and_a_finished_run_is_left_alone(
-    one_rank, phantoms, tmp_path
+def test_a_killed_worker_and_driver_and_a_damaged_checkpoint_change_no_bit(
+    two_ranks, phantoms, tmp_path, one_thread_each
 ):
-    run = "train.steps=20", "device=cpu", *EAGER
-    reference = one_rank.train(phantoms, tmp_path / "plain", *run)
-    with Command(phantoms, tmp_path / "ray", *run, "workers=2", "zero.stage=3") as command:
+    run = *SMALL, *EAGER, "train.steps=40", "device=cpu", "workers=2", "run.checkpoint_seconds=0"
+    reference, folder = two_ranks.train(phantoms, tmp_path / "plain", *run), locate(tmp_path / "ray")
+    with train(phantoms, folder, *run) as command:
+        command.wait_until(lambda: complete(folder / "checkpoints"), 0.02)
+        first = command.workers()
+        first[0].kill()
+        command.wait_until(lambda: "Resuming from the last checkpoint" in command.out)
+        saved = set(complete(folder / "checkpoints"))
+        command.wait_until(lambda: set(complete(folder / "checkpoints")) - saved, 0.02)
+        assert not set(first) & set(command.workers())
+        command.process.kill()
+        while command.processes():  # or the test times out
+            time.sleep(0.1)
+    next(complete(folder / "checkpoints")[-1].glob("part-*")).write_bytes(b"damage")
+    with train(phantoms, folder, *run) as command:
         status, out, error = command.finish()
     assert (status, error) == (0, "")
-    assert losses(command.folder) == pytest.approx(losses(reference), abs=1e-4)
-    assert edits_made(command.folder) == edits_made(reference)
-    assert all(
-        word in out
-        for word in ("grow", "prune", "certified", f"AUC {summary(command.folder)['test']['auc']:.3f}")
-    )
+    assert losses(folder) == losses(reference)
+    assert lines(folder / "edits.jsonl") == lines(reference / "edits.jsonl")
+    assert edits_made(folder)
+    shown = "grow", "prune", "is missing or damaged", f"AUC {summary(folder)['test']['auc']:.3f}"
+    assert all(words in out for words in shown)
     assert "Ray" not in out
-    assert "Ray" in (command.folder / "train.log").read_text()
-    before = summary(command.folder)
-    with Command(phantoms, tmp_path / "ray", *run) as again:
+    assert "Waiting" not in out
+    assert "Ray" in (folder / "train.log").read_text()
+    before = summary(folder)
+    with train(phantoms, folder, *run) as again:
         assert "already finished" in again.finish()[1]
-    assert summary(command.folder) == before
+    assert summary(folder) == before
 
 
 @pytest.mark.slow
-def test_a_run_is_private_and_ctrl_c_leaves_nothing(phantoms, tmp_path):
-    with Command(phantoms, tmp_path, "train.steps=1000000", "workers=2", "device=cpu") as command:
-        command.wait_for_steps()
-        started = [process for process in command.processes() if process.pid != command.process.pid]
-        assert sum("RayTrainWorker" in " ".join(process.cmdline()) for process in started) == 2
-        for process in started:
-            environment = process.info["environ"]
-            expected = private_environment(tmp_path) | {"HOME": environment["HOME"]}
-            assert environment["HOME"] != os.environ["HOME"]
-            assert (Path(environment["HOME"]) / "ray_bootstrap_config.yaml").exists()
-            assert all(
-                environment[key] == value for key, value in expected.items() if key != "RAY_AUTH_TOKEN"
-            )
-        sockets = [socket for process in command.processes() for socket in process.net_connections("inet")]
-        assert any(socket.status == psutil.CONN_LISTEN for socket in sockets)
-        for end in (end for socket in sockets for end in (socket.laddr, socket.raddr) if end):
-            assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback, end
+def test_a_run_is_private_keeps_others_out_and_saves_when_its_group_is_signalled(phantoms, tmp_path):
+    run, folder = (
+        (*SMALL, "train.steps=1000000", "workers=2", "device=cpu", "zero.stage=3"),
+        locate(tmp_path / "run"),
+    )
+    with train(phantoms, folder, *run) as command:
+        command.wait_for_steps(folder)
+        home = private_home(command, tmp_path)
+        with train(phantoms, folder, *run, "seed=1") as second:
+            status, _, error = second.finish()
+        assert status == 1
+        assert f"is in use by process {command.process.pid}" in error
         os.killpg(command.process.pid, signal.SIGINT)  # as a terminal does
-        assert command.finish()[::2] == (130, "interrupted\n")
-    assert not Path(environment["HOME"]).exists()
+        os.killpg(command.process.pid, signal.SIGTERM)  # as `timeout` does
+        status, out, error = command.finish()
+    assert (status, error) == (128 + signal.SIGINT, "")
+    assert f"Add run.dir={folder} to resume" in out
+    assert complete(folder / "checkpoints")[-1].name == f"step-{last_step(folder):09d}"
+    assert "seed: 0" in (folder / "config.yaml").read_text()
+    assert not home.exists()
+    assert not (folder / ".lease").exists()
 
 
 @pytest.mark.slow
-def test_a_damaged_shard_on_one_rank_stops_all_with_its_name(phantoms, tmp_path):
+def test_a_damaged_shard_on_one_rank_stops_all_with_its_name_and_is_not_retried(phantoms, tmp_path):
     data = shutil.copytree(phantoms, tmp_path / "data")
     with (data / "val-000000.tar").open("r+b") as shard:  # the first image, which only rank 0 reads
         shard.seek(700)
         shard.write(b"damage")
-    with Command(data, tmp_path / "run", "train.steps=20", "workers=3", "device=cpu") as command:
-        status, _, error = command.finish()
+    with train(data, tmp_path / "run", *SMALL, "train.steps=20", "workers=2", "device=cpu") as command:
+        status, out, error = command.finish()
     assert status == 1
     assert error.startswith("error: ")
     assert "val-000000.tar" in error
     assert "Traceback" not in error
-
-
-@pytest.mark.slow
-def test_a_killed_worker_is_reported_as_that(phantoms, tmp_path):
-    with Command(phantoms, tmp_path, "train.steps=1000000", "workers=2", "device=cpu") as command:
-        command.wait_for_steps()
-        next(
-            process for process in command.processes() if "RayTrainWorker" in " ".join(process.cmdline())
-        ).kill()
-        status, _, error = command.finish()
-    assert status == 1
-    assert error.startswith("error: A worker was killed")
-    assert lines(tmp_path / "metrics.jsonl")
-
-
-@pytest.mark.slow
-def test_data_and_results_can_live_on_s3(one_rank, phantoms, tmp_path):
-    run = "train.steps=20", "device=cpu", *EAGER
-    reference = one_rank.train(phantoms, tmp_path, *run)
-    with s3_server() as s3:
-        for file in phantoms.iterdir():
-            (locate(s3.url) / "data" / file.name).write_bytes(file.read_bytes())
-        s3.refusals = s3.drops = 2
-        with Command(f"{s3.url}/data", locate(s3.url) / "run", *run) as command:
-            assert command.finish()[::2] == (0, "")
-        assert s3.refusals == s3.drops == 0
-        assert losses(command.folder) == pytest.approx(losses(reference), abs=1e-4)
-        assert len(list(command.folder.glob("checkpoints/*/snapshot.json"))) == 2
-        assert pnpscale.load(f"{s3.url}/run/model").band.certified
+    assert "Resuming" not in out

@@ -1,0 +1,156 @@
+"""One writer per run. The command renews a file in run.dir, and its workers exit unless they see that.
+
+Clocks are never compared across machines: a lease is alive while its content keeps changing.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+from upath import UPath
+
+from pnpscale.errors import UserError
+from pnpscale.storage import reaching, write_json
+
+NAME = ".lease"
+RENEWALS = 15  # within a lease's length
+WORKERS_SHARE = 2 / 3  # of that length, after which workers that see no renewal exit
+
+
+class Lease:
+    def __init__(self, folder: UPath, seconds: float, private: bool) -> None:
+        self.folder, self.seconds = folder, seconds
+        self._command = uuid.uuid4().hex
+        self._record: dict[str, Any] = {
+            "command": self._command,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "seconds": seconds,
+            # A private Ray's workers end with this process, so whoever sees it gone need not wait.
+            "process_table": _process_table() if private else None,
+        }
+        self._lock, self._released = threading.Lock(), threading.Event()
+        self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
+        self._taken = False
+
+    def __enter__(self) -> Self:
+        write_json(self.folder / NAME, self._record)
+        self._renewer.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._released.set()
+        self._renewer.join()
+        with contextlib.suppress(OSError, UserError):  # it expires anyway
+            if _read(self.folder).get("command") == self._command:
+                (self.folder / NAME).unlink()
+
+    def new_term(self) -> str:
+        """Dismiss all earlier workers. Returns the name under which new ones may write."""
+        term = uuid.uuid4().hex
+        self._renew(term=term, stop=False)
+        return term
+
+    def request_stop(self) -> None:
+        if not self._record["stop"]:
+            with contextlib.suppress(OSError, UserError):  # the next renewal carries it
+                self._renew(stop=True)
+
+    def check(self) -> None:
+        if self._taken:
+            raise UserError(f"Another command has taken over {self.folder}. Give each its own run.dir.")
+
+    def _keep_renewing(self) -> None:
+        while not self._released.wait(self.seconds / RENEWALS):
+            with contextlib.suppress(OSError, UserError):  # if that lasts, the workers exit
+                self._renew()
+
+    def _renew(self, **changes: object) -> None:
+        with self._lock, reaching(self.folder):
+            self._record |= {"renewed": time.time(), **changes}
+            self._taken |= _read(self.folder).get("command", self._command) != self._command
+            self.check()
+            write_json(self.folder / NAME, self._record)
+
+
+def wait_until_free(folder: UPath) -> None:
+    """Refuse a run that a command is working on, and outwait the workers of one that was killed."""
+    held = _read(folder)
+    if not held:
+        return
+    if held["process_table"] == _process_table() and not _is_running(held["pid"]):
+        return
+    holder = f"process {held['pid']} on {held['host']}"
+    print(f"Waiting up to {held['seconds']:g} s to see whether {holder} still works on this run.", flush=True)
+    deadline = time.monotonic() + held["seconds"]
+    while (now := _read(folder)) == held and time.monotonic() < deadline:
+        time.sleep(held["seconds"] / RENEWALS)
+    if now and now != held:
+        raise UserError(f"{folder} is in use by {holder}. Stop that, or choose another run.dir.")
+
+
+def follow(folder: UPath, term: str, seconds: float, poll_seconds: float) -> Callable[[], bool]:
+    """End this worker's process when its term is over. Returns a test for the command's request to stop."""
+    seen: dict[str, Any] = {}
+    renewed = threading.Event()
+
+    def look() -> None:
+        nonlocal seen
+        with contextlib.suppress(OSError, UserError):
+            before, seen = seen, _read(folder)
+            if seen.get("term") != term:
+                _leave("its command has ended or replaced it")
+            if seen != before:
+                renewed.set()
+
+    def keep_looking() -> None:
+        while True:
+            time.sleep(poll_seconds)
+            look()
+
+    def keep_time() -> None:  # apart, because a read can hang for minutes
+        while renewed.wait(seconds * WORKERS_SHARE):
+            renewed.clear()
+        _leave("its command shows no sign of life")
+
+    threading.Thread(target=keep_time, daemon=True).start()
+    look()
+    threading.Thread(target=keep_looking, daemon=True).start()
+    return lambda: bool(seen.get("stop"))
+
+
+def _leave(reason: str) -> None:
+    print(f"This worker exits: {reason}.", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def _read(folder: UPath) -> dict[str, Any]:
+    try:
+        with reaching(folder):
+            return json.loads(folder.fs.cat_file((folder / NAME).path))
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return {}
+
+
+def _process_table() -> str:
+    """The same for two processes only if a process id means the same to both."""
+    if sys.platform != "linux":
+        return socket.gethostname()
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
