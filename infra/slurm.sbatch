@@ -14,7 +14,7 @@ command=${1:?give a command, such as train}
 shift
 
 scratch=$(mktemp -d /tmp/pnpXXXXXX)
-port=$((20000 + SLURM_JOB_ID % 10000))
+port=$((20000 + SLURM_JOB_ID % 5000 * 2))
 address=$(scontrol show node "$SLURMD_NODENAME" | grep -oP 'NodeAddr=\K\S+'):$port
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled
@@ -34,7 +34,8 @@ trap 'scancel --signal=KILL "${steps[@]}" 2>/dev/null || true; rm -rf "$scratch"
 echo '{}' >"$scratch/ray_bootstrap_config.yaml"
 start_ray --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" \
     env --block-signal=TERM HOME="$scratch" PNPSCALE_REAL_HOME="$HOME" PYTHONUSERBASE="$(python -m site --user-base)" \
-    ray start --head --port="$port" --temp-dir="$scratch" --include-dashboard=false --ray-client-server-port=0
+    ray start --head --port="$port" --temp-dir="$scratch" --include-dashboard=false \
+    --ray-client-server-port=$((port + 1))
 until ray health-check --address="$address" &>/dev/null; do
     kill -0 $! # ends the job if the head has failed
     sleep 1

@@ -7,6 +7,7 @@ WANDB_* and PNPSCALE_STORAGE go along from the environment. Ctrl-C saves and sto
 import argparse
 import asyncio
 import fnmatch
+import logging
 import os
 import shlex
 import signal
@@ -38,7 +39,6 @@ def submit(client: JobSubmissionClient, command: list[str], patterns: list[str])
             entrypoint=shlex.join(command),
             runtime_env={
                 "working_dir": str(CHECKOUT),
-                "excludes": [".git"],
                 "py_modules": [str(module)],
                 "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "120"},  # to save in; the default is 3
             },
@@ -68,6 +68,7 @@ def main() -> None:
         parser.error(f"pnpscale has no command '{arguments.command}'")
     address = arguments.address or os.environ.get("RAY_ADDRESS", "http://127.0.0.1:8265")
     os.environ["RAY_ADDRESS"] = address  # which Ray's client prefers to its argument
+    logging.disable(logging.INFO)  # Ray would list every file that it leaves out
     try:
         client = JobSubmissionClient(address)
         command = ["python", "-m", f"pnpscale.{arguments.command}", *arguments.keys]

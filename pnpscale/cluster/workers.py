@@ -18,7 +18,7 @@ from ray._private.worker import get_dashboard_url
 from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
-from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+from ray.train.v2.api.config import FailureConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.train.v2.api.exceptions import RayTrainError
 
@@ -50,16 +50,17 @@ def run_on_workers(
     """
     os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.5"
     os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # a process that waits for notices nobody sends
+    no_retries: Any = FailureConfig(controller_failure_limit=0, max_preemption_failures=0)
     # Only Train's controller, which runs on this node, uses the folder. Checkpoints do not pass through it.
     with tempfile.TemporaryDirectory(dir=private_scratch(), ignore_cleanup_errors=True) as storage:
         trainer = _Trainer(
             partial(_work, function, threads, use_gpu),
             backend_config=_OwnRendezvous(),
             scaling_config=ScalingConfig(num_workers=workers, use_gpu=use_gpu),
-            run_config=RunConfig(
+            run_config=ray.train.RunConfig(
                 name="pnpscale",
                 storage_path=storage,
-                failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
+                failure_config=no_retries,
             ),
         )
         # In the main thread, Ray would take over Ctrl-C and exit with status 0.

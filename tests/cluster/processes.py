@@ -84,28 +84,29 @@ def train(data, folder, *arguments):
 
 
 class Cluster:
-    """A head that takes jobs and has no CPUs for workers, as in infra/. Private, like a local run's Ray."""
+    """A head that takes jobs and has no CPUs for workers, as in infra/. It has a token and calls nobody."""
 
-    def __init__(self, environment=None, head_options=()):
+    def __init__(self, environment=None, address="127.0.0.2"):
         self.home, self.port = Path(tempfile.mkdtemp(prefix="pnp", dir="/tmp")), _free_port()
         dashboard = _free_port()
         self.environment = private_environment(self.home) | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",  # or no node may join
             # Ray takes a minute by default to give up on a node.
             "RAY_health_check_period_ms": "500",
         }
         del self.environment[reaper.MARK]
         self.environment |= environment or {}
-        self.nodes = []
+        self.address, self.nodes = address, []
         self.head = self._start(
             "--head",
             "--num-cpus=0",
             f"--port={self.port}",
             f"--dashboard-port={dashboard}",
-            "--ray-client-server-port=0",
+            f"--ray-client-server-port={_free_port()}",
             f"--temp-dir={self.home}",
-            *head_options,
+            f"--node-ip-address={address}",
         )
 
     def __enter__(self):
@@ -116,8 +117,11 @@ class Cluster:
             node.kill()
         shutil.rmtree(self.home, ignore_errors=True)
 
-    def add_node(self, *options, head="127.0.0.1", **how):
-        return self._start(f"--address={head}:{self.port}", "--num-cpus=1", *options, **how)
+    def add_node(self, address=None, **how):
+        own = f"--node-ip-address={address or f'127.0.0.{2 + len(self.nodes)}'}"
+        # In the head's folder, each new node would unpack the job's files again under the others' feet.
+        folder = f"--temp-dir={self.home}/{len(self.nodes)}"
+        return self._start(f"--address={self.address}:{self.port}", "--num-cpus=1", own, folder, **how)
 
     def run(self, *command, **environment):
         return Program(*command, environment=self.environment | environment)

@@ -1,0 +1,95 @@
+"""Jobs on a real head with further nodes, which share only an S3 server."""
+
+import shutil
+import signal
+from types import SimpleNamespace
+
+import pytest
+
+import pnpscale
+from pnpscale.engine.checkpoints import complete
+from pnpscale.storage import locate
+from tests.cluster.processes import RAY, ROOT, Cluster, last_step
+from tests.harness import EAGER, SMALL, edits_made, lines, losses
+from tests.s3 import s3_server
+
+pytestmark = pytest.mark.slow
+SECRET = "it's-a-$ecret-0123456789"
+
+
+@pytest.fixture(scope="module")
+def site(phantoms):
+    with s3_server() as s3, Cluster({"PNPSCALE_STORAGE": s3.url}) as cluster:
+        bucket = locate(s3.url)
+        for file in phantoms.iterdir():
+            (bucket / "data" / file.name).write_bytes(file.read_bytes())
+        cluster.add_node()
+        yield SimpleNamespace(s3=s3, bucket=bucket, cluster=cluster)
+
+
+def refusal(cluster, *keys):
+    with cluster.submit("train", *SMALL, "data.path=data", *keys) as job:
+        status, out, _ = job.finish()
+    assert status == 1
+    assert "Traceback" not in out
+    return out
+
+
+def test_a_cluster_that_is_too_small_is_a_message(site):
+    assert "needs 3 CPUs, one per worker, and there can be at most 1" in refusal(site.cluster, "workers=3")
+    assert "After 2 s, 1 of the 3 CPUs" in refusal(site.cluster, "workers=3", "cluster.wait_seconds=2")
+
+
+def test_preflight_names_a_node_with_other_versions_or_no_credentials(site, tmp_path):
+    installed = tmp_path / "deepspeed-0.1.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text("Name: deepspeed\nVersion: 0.1\n")
+    odd = {"PYTHONPATH": str(tmp_path), "AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
+    with site.cluster.add_node(environment=odd):
+        assert "has deepspeed 0.1, and the driver has" in refusal(site.cluster)
+        shutil.rmtree(installed)
+        assert "cannot write s3://" in refusal(site.cluster)
+
+
+def test_an_elastic_run_grows_outlives_a_node_and_saves_when_stopped(site):
+    cluster, folder = site.cluster, site.bucket / "runs/it's $elastic"
+    keys = "workers=2", "cluster.min_workers=1", "cluster.lease_seconds=9", "train.steps=1000000"
+    arguments = "train", *SMALL, "data.path=data", "run.dir=runs/it's $elastic", *keys
+    with cluster.submit(*arguments, WANDB_API_KEY=SECRET) as job:
+        job.wait_until(lambda: "Starting 1 of 2" in job.out)
+        with cluster.add_node() as node:
+            job.wait_until(lambda: "Starting 2 of 2" in job.out)
+            job.wait_for_steps(folder, beyond=last_step(folder))
+            assert len(node.workers()) == 1
+            (driver,) = (each for each in cluster.head.processes() if each.cmdline()[:2] == ["python", "-m"])
+            assert driver.environ()["WANDB_API_KEY"] == SECRET
+        job.wait_until(lambda: job.out.count("Starting 1 of 2") == 2)
+        job.wait_for_steps(folder, beyond=last_step(folder))
+        job.process.send_signal(signal.SIGINT)
+        status, out, error = job.finish()
+    assert status == 128 + signal.SIGTERM
+    assert "Passing on: " in out
+    assert "WANDB_API_KEY" in out
+    logs = [log.read_text(errors="replace") for log in cluster.home.rglob("session_2*/logs/*.*")]
+    assert SECRET not in "".join([out, error, (folder / "train.log").read_text(), *logs])
+    steps = [line["step"] for line in lines(folder / "metrics.jsonl")]
+    assert steps == list(range(1, len(steps) + 1))
+    assert complete(folder / "checkpoints")[-1].name == f"step-{steps[-1]:09d}"
+
+
+def test_ray_job_submit_trains_on_two_nodes_as_one_process_does(site, one_rank, phantoms, tmp_path):
+    run = *SMALL, *EAGER, "train.steps=20", "device=cpu"
+    reference, before = one_rank.train(phantoms, tmp_path, *run), set(site.bucket.glob("runs/*"))
+    site.s3.refusals = site.s3.drops = 2
+    command = "python", "-m", "pnpscale.train", "data.path=data", "workers=2", *run
+    with (
+        site.cluster.add_node(),
+        site.cluster.run(*RAY, "job", "submit", "--working-dir", ROOT, "--", *command) as job,
+    ):
+        status, out, _ = job.finish()
+    assert status == 0, out
+    (folder,) = set(site.bucket.glob("runs/*")) - before
+    assert site.s3.refusals == site.s3.drops == 0
+    assert losses(folder) == pytest.approx(losses(reference), abs=1e-4)
+    assert edits_made(folder) == edits_made(reference)
+    assert pnpscale.load(folder / "model").band.certified
