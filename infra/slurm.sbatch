@@ -50,8 +50,8 @@ python -m "pnpscale.$command" "run.dir=runs/slurm-$SLURM_JOB_ID" "cluster.addres
     cluster.wait_seconds=300 "$@" &
 driver=$!
 out_of_time=''
-trap 'out_of_time=yes; kill -TERM "$driver"' USR1
-trap 'kill -TERM "$driver"' TERM
+trap 'out_of_time=yes; kill -TERM "$driver" 2>/dev/null || true' USR1
+trap 'kill -TERM "$driver" 2>/dev/null || true' TERM
 
 status=0
 while kill -0 "$driver" 2>/dev/null; do wait "$driver" || true; done # a trap ends a wait early

@@ -16,6 +16,8 @@ from pnpscale.cluster import reaper
 
 REAL_HOME = "PNPSCALE_REAL_HOME"
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+# Each costs seconds. There is no dashboard or autoscaler to serve, and the reaper ends the processes.
+SKIPPED = ("start_api_server", "start_monitor", "kill_all_processes")
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -60,18 +62,12 @@ def private_ray(cpus: int) -> Iterator[None]:
             stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
             import ray
 
+            for step in SKIPPED:
+                stack.enter_context(mock.patch(f"ray._private.node.Node.{step}"))
             stack.callback(ray.shutdown)
-            # Without a dashboard or an autoscaler to serve, these two processes only delay the start.
-            with mock.patch.multiple(
-                "ray._private.node.Node", start_api_server=mock.DEFAULT, start_monitor=mock.DEFAULT
-            ):
-                ray.init(
-                    "local",
-                    num_cpus=cpus,
-                    include_dashboard=False,
-                    object_store_memory=2**27,
-                    _temp_dir=scratch,
-                )
+            ray.init(
+                "local", num_cpus=cpus, include_dashboard=False, object_store_memory=2**27, _temp_dir=scratch
+            )
         restore_home()
         yield
 

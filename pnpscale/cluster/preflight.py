@@ -13,6 +13,7 @@ from pnpscale.storage import reaching, write_whole
 
 # Ray itself turns away a node with another version of Ray or Python.
 PACKAGES = ("torch", "deepspeed", "numpy", "safetensors")
+INSTALL = "Install the same on every node. `--working-dir .` sends pnpscale itself along."
 
 
 def check_nodes(job: Job, resource: str, while_waiting: Callable[[], None]) -> None:
@@ -34,8 +35,8 @@ def check_nodes(job: Job, resource: str, while_waiting: Callable[[], None]) -> N
                 node = pending.pop(done)
                 try:
                     answers[node] = ray.get(done)
-                except ray.exceptions.RayTaskError:
-                    raise
+                except ray.exceptions.RayTaskError as error:
+                    _refuse([f"{nodes[node]} cannot run pnpscale: {error.cause}"], INSTALL)
                 except ray.exceptions.RayError:
                     del nodes[node]
             while_waiting()
@@ -63,7 +64,7 @@ def check_nodes(job: Job, resource: str, while_waiting: Callable[[], None]) -> N
             for name in ours
             if theirs[name].partition("+")[0] != ours[name].partition("+")[0]  # a head may have a CPU build
         ],
-        "Install the same on every node. `--working-dir .` sends pnpscale itself along.",
+        INSTALL,
     )
     token = f".preflight-{uuid.uuid4().hex}"
     write_whole(job.folder / token, b"")

@@ -1,5 +1,6 @@
 """Real commands and Ray nodes, with a way to find every process that they start."""
 
+import contextlib
 import os
 import shutil
 import socket
@@ -14,6 +15,7 @@ import psutil
 
 from pnpscale.cluster import reaper
 from pnpscale.cluster.local import private_environment
+from pnpscale.engine.checkpoints import complete
 from pnpscale.journal import Follower
 
 ROOT = Path(__file__).parents[2]
@@ -27,10 +29,10 @@ class Program:
         self._mark = uuid.uuid4().hex
         self._out, self._error = (tempfile.TemporaryFile("a+") for _ in range(2))  # noqa: SIM115
         # Ray writes its process titles over the environment unless told not to.
-        marks = {"TEST_MARK": self._mark, "SPT_NOENV": "1"}
+        settings = os.environ | (environment or {}) | {"TEST_MARK": self._mark, "SPT_NOENV": "1"}
         self.process = subprocess.Popen(
             command,
-            env=os.environ | (environment or {}) | marks,
+            env={name: value for name, value in settings.items() if value is not None},
             stdout=self._out,
             stderr=self._error,
             start_new_session=True,
@@ -144,6 +146,13 @@ def last_step(folder):
         return max((line["step"] for line in Follower(folder / "metrics.jsonl").new_records()), default=0)
     except FileNotFoundError:
         return 0
+
+
+def last_checkpoint(folder):
+    while True:
+        with contextlib.suppress(FileNotFoundError):  # one was pruned during the listing
+            found = complete(folder / "checkpoints")
+            return int(found[-1].name.removeprefix("step-")) if found else 0
 
 
 def command_line(process):

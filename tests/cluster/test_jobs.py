@@ -1,5 +1,6 @@
 """Jobs on a real head with further nodes, which share only an S3 server."""
 
+import json
 import shutil
 import signal
 from types import SimpleNamespace
@@ -7,9 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 import pnpscale
-from pnpscale.engine.checkpoints import complete
 from pnpscale.storage import locate
-from tests.cluster.processes import RAY, ROOT, Cluster, last_step
+from tests.cluster.processes import RAY, ROOT, Cluster, last_checkpoint, last_step
 from tests.harness import EAGER, SMALL, edits_made, lines, losses
 from tests.s3 import s3_server
 
@@ -35,8 +35,11 @@ def refusal(cluster, *keys):
     return out
 
 
-def test_a_cluster_that_is_too_small_is_a_message(site):
-    assert "needs 3 CPUs, one per worker, and there can be at most 1" in refusal(site.cluster, "workers=3")
+def test_a_cluster_that_is_too_small_or_does_not_grow_is_a_message(site):
+    kinds = {"head": {"resources": {"CPU": 0}}, "worker": {"resources": {"CPU": 2}, "max_workers": 2}}
+    launched = {"head_node_type": "head", "available_node_types": kinds}  # as `ray up` leaves it
+    (site.cluster.home / "ray_bootstrap_config.yaml").write_text(json.dumps(launched))
+    assert "needs 5 CPUs, one per worker, and there can be at most 4" in refusal(site.cluster, "workers=5")
     assert "After 2 s, 1 of the 3 CPUs" in refusal(site.cluster, "workers=3", "cluster.wait_seconds=2")
 
 
@@ -74,7 +77,7 @@ def test_an_elastic_run_grows_outlives_a_node_and_saves_when_stopped(site):
     assert SECRET not in "".join([out, error, (folder / "train.log").read_text(), *logs])
     steps = [line["step"] for line in lines(folder / "metrics.jsonl")]
     assert steps == list(range(1, len(steps) + 1))
-    assert complete(folder / "checkpoints")[-1].name == f"step-{steps[-1]:09d}"
+    assert last_checkpoint(folder) == steps[-1]
 
 
 def test_ray_job_submit_trains_on_two_nodes_as_one_process_does(site, one_rank, phantoms, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 from pnpscale.cluster.local import private_environment
 from pnpscale.engine.checkpoints import complete
 from pnpscale.storage import locate
-from tests.cluster.processes import last_step, train
+from tests.cluster.processes import last_checkpoint, last_step, train
 from tests.harness import EAGER, SMALL, edits_made, lines, losses, summary
 
 
@@ -56,15 +56,15 @@ def private_home(command, scratch):
 def test_a_killed_worker_and_driver_and_a_damaged_checkpoint_change_no_bit(
     two_ranks, phantoms, tmp_path, one_thread_each
 ):
-    run = *SMALL, *EAGER, "train.steps=40", "device=cpu", "workers=2", "run.checkpoint_seconds=0"
+    run = *SMALL, *EAGER, "train.steps=40", "device=cpu", "workers=2", "run.checkpoint_seconds=0.1"
     reference, folder = two_ranks.train(phantoms, tmp_path / "plain", *run), locate(tmp_path / "ray")
     with train(phantoms, folder, *run) as command:
-        command.wait_until(lambda: complete(folder / "checkpoints"), 0.02)
+        command.wait_until(lambda: last_checkpoint(folder), 0.02)
         first = command.workers()
         first[0].kill()
         command.wait_until(lambda: "Resuming from the last checkpoint" in command.out)
-        saved = set(complete(folder / "checkpoints"))
-        command.wait_until(lambda: set(complete(folder / "checkpoints")) - saved, 0.02)
+        saved = last_checkpoint(folder)
+        command.wait_until(lambda: last_checkpoint(folder) > saved, 0.02)
         assert not set(first) & set(command.workers())
         command.process.kill()
         while command.processes():  # or the test times out
@@ -105,7 +105,7 @@ def test_a_run_is_private_keeps_others_out_and_saves_when_its_group_is_signalled
         status, out, error = command.finish()
     assert (status, error) == (128 + signal.SIGINT, "")
     assert f"Add run.dir={folder} to resume" in out
-    assert complete(folder / "checkpoints")[-1].name == f"step-{last_step(folder):09d}"
+    assert last_checkpoint(folder) == last_step(folder)
     assert "seed: 0" in (folder / "config.yaml").read_text()
     assert not home.exists()
     assert not (folder / ".lease").exists()
