@@ -25,7 +25,7 @@ from tests.harness import EAGER, SMALL, edits_made, lines, losses
 from tests.s3 import s3_server
 
 STEPS, COMPARED, TOLERANCE = 80, 20, 1e-4
-# The ZeRO stage, the storage, the seconds between checkpoints, and the workers at the start and after each kill.
+# ZeRO stage, storage, seconds between checkpoints, and the workers at the start and after each kill.
 CELLS = [
     (1, "disk", 0, [2, 2, 2, 2, 2, 2, 2]),
     (3, "s3", 0, [2, 2, 2, 2, 2, 2]),
