@@ -6,6 +6,8 @@ if TYPE_CHECKING:
     from pnpscale.model.predictor import Predictor
     from pnpscale.storage import Location
 
+__version__ = "0.2.0"
+
 
 def load(path: "Location", device: str = "auto") -> "Predictor":
     """Open a saved model from a local path or an fsspec URL."""

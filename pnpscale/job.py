@@ -1,11 +1,11 @@
 """A config made ready to run: data opened, defaults filled in, and mistakes found before Ray starts."""
 
 import math
-import time
 from dataclasses import dataclass
 
 from upath import UPath
 
+from pnpscale.config.paths import new_run_dir
 from pnpscale.config.train import KINDS, TrainConfig
 from pnpscale.data.dataset import Dataset, Label
 from pnpscale.data.phantoms import pack_phantoms
@@ -91,7 +91,7 @@ def prepare(config: TrainConfig, started: float) -> Job:
 
 def run_folder(config: TrainConfig, record: str) -> UPath:
     """A folder that is new, empty, or marked by this file as an earlier start of the same command."""
-    folder = locate(config.run.dir or f"runs/{time.strftime('%Y-%m-%d-%H%M%S')}")
+    folder = locate(config.run.dir or new_run_dir())
     if folder.exists() and not (folder / record).exists():
         names = (path.name for path in folder.iterdir())
         if folder.is_file() or any(

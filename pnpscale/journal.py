@@ -7,7 +7,7 @@ from typing import Any
 
 from upath import UPath
 
-from pnpscale.storage import write_whole
+from pnpscale.storage import is_local, write_whole
 
 FLUSH_SECONDS = 1.0  # appending to an object store rewrites the object
 
@@ -22,7 +22,8 @@ class Journal:
         self._pending: list[bytes] = []
         if writes:
             kept = [record for record in Follower(path).new_records() if record["step"] <= resumed_at]
-            write_whole(path, b"".join(map(_line, kept)))
+            self._stored = b"".join(map(_line, kept))
+            write_whole(path, self._stored)
 
     def add(self, *records: dict[str, Any]) -> None:
         if self._writes:
@@ -33,10 +34,15 @@ class Journal:
                 self.flush()
 
     def flush(self) -> None:
-        if self._pending:
+        if not self._pending:
+            return
+        if is_local(self._path):
             with self._path.open("ab") as file:
                 file.write(b"".join(self._pending))
-            self._pending, self._flushed = [], time.monotonic()
+        else:  # object stores cannot append, and gcsfs would quietly overwrite
+            self._stored += b"".join(self._pending)
+            write_whole(self._path, self._stored)
+        self._pending, self._flushed = [], time.monotonic()
 
 
 class Follower:

@@ -32,7 +32,7 @@ MAY_CHANGE = (
 def settings_record(
     config: TrainConfig, fingerprint: str, task: str, steps: int, batch_size: int
 ) -> dict[str, Any]:
-    record = dataclasses.asdict(config) | {"task": task}
+    record: dict[str, Any] = dataclasses.asdict(config) | {"task": task}
     record["data"]["fingerprint"] = fingerprint
     record["train"] |= {"steps": steps, "batch_size": batch_size}
     return record

@@ -2,7 +2,10 @@ import shutil
 
 import pytest
 
+from pnpscale.config.cli import parse
+from pnpscale.config.train import TrainConfig
 from pnpscale.errors import UserError
+from pnpscale.job import prepare
 from pnpscale.journal import Follower, Journal
 from pnpscale.storage import locate
 from tests.harness import job
@@ -69,9 +72,20 @@ def test_a_journal_is_cut_back_to_the_checkpoint_even_after_half_a_line(tmp_path
     path.write_text('{"step": 1}\n{"step": 2}\n{"step": 3}\n{"st')
     follower = Follower(path)
     assert len(follower.new_records()) == 3
-    journal = Journal(path, resumed_at=2, writes=True)
+    journal = Journal(path, resumed_at=2, writes=True, copy_to=print)
     for record, seen in (({"step": 3, "again": True}, [{"step": 1}, {"step": 2}]), ({"step": 4}, [])):
         journal.add(record)
         journal.flush()
         assert follower.new_records() == [*seen, record]
         assert follower.new_records() == []
+
+
+def test_a_runs_own_record_repeats_it(phantoms, tmp_path):
+    first = job(phantoms, tmp_path, "sen.k_max_by_kind.gmlp=3", "band.epsilon_fn=0.2", "sen.kinds=[head]")
+    (tmp_path / "checkpoints").mkdir()
+    again = prepare(parse("train", TrainConfig, [f"config={tmp_path}/config.yaml"]), 0)
+    assert (again.folder, again.architecture, again.config.band) == (
+        first.folder,
+        first.architecture,
+        first.config.band,
+    )

@@ -1,20 +1,13 @@
-"""Which Ray a command uses, and what its paths mean there."""
+"""Which Ray a command uses."""
 
 import contextlib
-import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from pnpscale.cluster.local import private_ray
 from pnpscale.config.cluster import ClusterConfig
+from pnpscale.config.paths import in_job
 from pnpscale.cores import usable_cores
 from pnpscale.errors import UserError
-from pnpscale.storage import is_local, locate
-
-
-def in_job() -> bool:
-    """Whether `ray job submit` started this. RAY_ADDRESS would not tell: users set it in order to submit."""
-    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
 def on_cluster(config: ClusterConfig) -> bool:
@@ -38,14 +31,3 @@ def connected(config: ClusterConfig, workers: int) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
-
-
-def lasting(location: str) -> str:
-    """Where a path lies for a Ray job, whose own directory is a temporary copy. Unchanged outside a job."""
-    if not in_job() or "://" in location:
-        return location
-    base, path = locate(os.environ.get("PNPSCALE_STORAGE") or "~"), Path(location).expanduser()
-    place = locate(path) if path.is_absolute() else base / location
-    if is_local(place) and "runtime_resources" in Path(place.path).resolve().parts:
-        raise UserError(f"{place} is in the job's temporary directory, which Ray deletes. Choose another.")
-    return str(place)

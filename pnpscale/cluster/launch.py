@@ -2,19 +2,18 @@
 
 import contextlib
 import os
-import signal
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TextIO
 
 import psutil
 from upath import UPath
 
-from pnpscale.cluster.connection import connected, in_job, lasting, on_cluster
+from pnpscale.cluster.connection import connected, on_cluster
 from pnpscale.cluster.lease import Lease, wait_until_free
+from pnpscale.cluster.signals import Signals
 from pnpscale.config.train import TrainConfig
 from pnpscale.errors import UserError
 from pnpscale.job import prepare
@@ -27,8 +26,6 @@ def launch(config: TrainConfig) -> None:
     cluster = config.cluster
     if (cluster.min_workers or 0) > config.workers:
         raise UserError(f"cluster.min_workers={cluster.min_workers} is above workers={config.workers}.")
-    if in_job():
-        _leave_job_directory(config)
     if config.run.dir:
         wait_until_free(locate(config.run.dir))
     job = prepare(config, started=time.time() - _age())
@@ -37,23 +34,17 @@ def launch(config: TrainConfig) -> None:
     else:
         with (
             Lease(job.folder, cluster.lease_seconds, private=not on_cluster(cluster)) as lease,
-            _output_to(job.folder / "train.log") as terminal,
+            output_to(job.folder / "train.log") as terminal,
             Display(job, terminal) as display,
             connected(cluster, config.workers),
+            Signals() as signals,
         ):
             from pnpscale.cluster.supervisor import Supervisor  # imports Ray, which has its settings only now
 
-            stopped_by = Supervisor(job, lease, display).run()
-        if stopped_by:
-            print(f"Stopped by {signal.Signals(stopped_by).name}. Add run.dir={job.folder} to resume.")
-            sys.exit(128 + stopped_by)
+            Supervisor(job, lease, display, signals).run()
+        if not job.finished:
+            signals.exit_if_caught(job.folder)
     print(summary_text(job))
-
-
-def _leave_job_directory(config: TrainConfig) -> None:
-    config.run.dir = lasting(config.run.dir or f"runs/{time.strftime('%Y-%m-%d-%H%M%S')}")
-    if config.data.path and not Path(config.data.path).exists():  # or it came along with the job
-        config.data.path = lasting(config.data.path)
 
 
 def _age() -> float:
@@ -62,7 +53,7 @@ def _age() -> float:
 
 
 @contextlib.contextmanager
-def _output_to(log: UPath) -> Iterator[TextIO]:
+def output_to(log: UPath) -> Iterator[TextIO]:
     """Send all that this process and its children print to the log. Yields the real standard output."""
     sys.stdout.flush()
     originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}

@@ -60,8 +60,12 @@ class Lease:
         self._renew(term=term, stop=False)
         return term
 
+    @property
+    def stopping(self) -> bool:
+        return bool(self._record.get("stop"))
+
     def request_stop(self) -> None:
-        if not self._record["stop"]:
+        if not self.stopping:
             with contextlib.suppress(OSError, UserError):  # the next renewal carries it
                 self._renew(stop=True)
 
@@ -126,6 +130,12 @@ def follow(folder: UPath, term: str, seconds: float, poll_seconds: float) -> Cal
     look()
     threading.Thread(target=keep_looking, daemon=True).start()
     return lambda: bool(seen.get("stop"))
+
+
+def is_current(folder: UPath, term: str) -> bool:
+    """Whether work may still be started in this term."""
+    held = _read(folder)
+    return held.get("term") == term and not held["stop"]
 
 
 def _leave(reason: str) -> None:

@@ -1,15 +1,15 @@
 """Keep a job's workers running to its end: replace lost ones, take on more, and stop on a signal."""
 
 import contextlib
-import signal
 import time
 import traceback
 from collections.abc import Iterator
 from functools import partial
 
 from pnpscale.cluster import lease as leases
-from pnpscale.cluster.local import STOP_SIGNALS, private_scratch
+from pnpscale.cluster.local import private_scratch
 from pnpscale.cluster.preflight import check_nodes
+from pnpscale.cluster.signals import Signals
 from pnpscale.cluster.supply import Places, require_capacity, wait_for_workers, worker_resource
 from pnpscale.cluster.workers import WorkersLost, run_on_workers
 from pnpscale.errors import UserError
@@ -24,18 +24,16 @@ class _Signalled(Exception):
 
 
 class Supervisor:
-    def __init__(self, job: Job, lease: leases.Lease, display: Display) -> None:
-        self._job, self._lease, self._display = job, lease, display
+    def __init__(self, job: Job, lease: leases.Lease, display: Display, signals: Signals) -> None:
+        self._job, self._lease, self._display, self._signals = job, lease, display, signals
         self._resource = worker_resource(job.config.device)
-        self._signal: int | None = None
         self._strays_gone = 0.0  # when the workers of an earlier attempt can no longer be writing
 
-    def run(self) -> int | None:
-        """Returns the signal that stopped the job, if one did."""
+    def run(self) -> None:
         require_capacity(self._job.config, self._resource)
         failures, furthest = 0, 0
-        with self._catching_signals(), contextlib.suppress(_Signalled):
-            while not (self._job.finished or self._signal):
+        with contextlib.suppress(_Signalled):
+            while not (self._job.finished or self._signals.caught):
                 try:
                     self._attempt()
                 except (WorkersLost, OSError) as error:
@@ -45,7 +43,6 @@ class Supervisor:
                     furthest = self._display.furthest
                     self._recover(error, failures)
         self._display.update()
-        return None if self._job.finished else self._signal
 
     def _attempt(self) -> None:
         job, term = self._job, self._lease.new_term()
@@ -67,7 +64,7 @@ class Supervisor:
         """What to do between polls of running workers. Ends by asking them to save and return."""
         self._display.update()
         records, more, first_offer = self._display.records, None, None
-        while not self._signal:
+        while not self._signals.caught:
             # Any earlier, this request could take the places of the workers that are starting.
             if missing and not more and self._display.records > records:
                 more = stack.enter_context(Places(missing, self._resource))
@@ -78,7 +75,7 @@ class Supervisor:
             self._while_running()
             yield
         self._lease.request_stop()
-        reason = "stop. Ctrl-C again stops at once" if self._signal else "take on more workers"
+        reason = "stop. Ctrl-C again stops at once" if self._signals.caught else "take on more workers"
         self._display.say(f"Saving a checkpoint, to {reason}.")
         while True:
             self._while_running()
@@ -102,22 +99,8 @@ class Supervisor:
 
     def _while_idle(self) -> None:
         self._lease.check()
-        if self._signal:
+        if self._signals.caught:
             raise _Signalled
-
-    @contextlib.contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        def note(number: int, _: object) -> None:
-            if self._signal and number == signal.SIGINT:  # not SIGTERM, which some senders repeat
-                raise KeyboardInterrupt
-            self._signal = self._signal or number
-
-        before = {number: signal.signal(number, note) for number in STOP_SIGNALS}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
 
 
 def _train(job: Job, term: str) -> None:

@@ -64,7 +64,7 @@ def run_on_workers(
             ),
         )
         # In the main thread, Ray would take over Ctrl-C and exit with status 0.
-        fitted: Future[Any] = _in_background(trainer.fit)
+        fitted: Future[Any] = in_background(trainer.fit)
         while not wait([fitted], POLL_SECONDS).done:
             while_waiting()
     try:
@@ -155,7 +155,7 @@ def _free_endpoint(address: str) -> str:
         return f"tcp://{f'[{address}]' if is_v6 else address}:{probe.getsockname()[1]}"
 
 
-def _in_background(action: Callable[[], Value]) -> Future[Value]:
+def in_background(action: Callable[[], Value]) -> Future[Value]:
     """Unlike an executor's, this thread does not hold up the exit after Ctrl-C."""
     future: Future[Value] = Future()
 

@@ -16,6 +16,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from pnpscale.config.paths import leave_job_directory
 from pnpscale.config.schema import REQUIRED, check_values, flat, settings
 from pnpscale.errors import UserError
 from pnpscale.storage import locate, reaching
@@ -34,7 +35,9 @@ def run_command(name: str, schema: type[Config], action: Callable[[Config], obje
         return
     try:
         with reaching("The storage"):
-            action(parse(name, schema, arguments))
+            config = parse(name, schema, arguments)
+            leave_job_directory(config)
+            action(config)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,6 +39,11 @@ def settings(config: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.F
             yield from settings(value, f"{prefix}{field.name}.")
         else:
             yield prefix + field.name, field, value
+
+
+def assign(config: Any, key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    setattr(functools.reduce(getattr, sections, config), name, value)
 
 
 def flat(record: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+import pnpscale
 from pnpscale import ranks
 from pnpscale.band import Band
 from pnpscale.band.certificate import certify_classes
@@ -82,7 +83,7 @@ def _save_model(job: Job, engine: Engine, band: Band, familiarity: Familiarity) 
             "positive": job.dataset.positive,
             "seed": job.config.seed,
             "steps": job.steps,
-            "versions": {package: version(package) for package in ("pnpscale", "torch")},
+            "versions": {"pnpscale": pnpscale.__version__, "torch": version("torch")},
         }
         description = Description(engine.architecture, job.dataset.preprocessing, band, provenance)
         save_bundle(job.folder / "model", description, weights, familiarity)

@@ -1,7 +1,9 @@
 import pytest
 
-from pnpscale.cluster.connection import lasting, on_cluster
+from pnpscale.cluster.connection import on_cluster
 from pnpscale.config.cluster import ClusterConfig
+from pnpscale.config.deploy import PredictConfig
+from pnpscale.config.paths import lasting, leave_job_directory
 from pnpscale.errors import UserError
 
 
@@ -20,5 +22,13 @@ def test_a_jobs_outputs_stay_out_of_its_temporary_directory(monkeypatch, tmp_pat
     monkeypatch.setenv("PNPSCALE_STORAGE", "memory://bucket")
     assert lasting("runs/a") == "memory://bucket/runs/a"
     assert lasting("/shared/a") == "/shared/a"
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sent").mkdir()
+    leave_job_directory(config := PredictConfig("runs/a", "sent"))
+    assert (config.model, config.source, config.out) == (
+        "memory://bucket/runs/a",
+        "sent",
+        "memory://bucket/predictions",
+    )
     with pytest.raises(UserError, match="temporary directory"):
         lasting("/tmp/ray/session_1/runtime_resources/working_dir_files/_ray_pkg_1/runs")

@@ -58,3 +58,19 @@ def test_commands_have_help_and_fail_without_a_traceback(command, key):
     mistake = run("nonsense=1")
     assert mistake.returncode == 1
     assert mistake.stderr.startswith("error: Unknown key 'nonsense'")
+
+
+def test_a_config_file_gives_way_to_the_command_line(tmp_path):
+    (tmp_path / "a b.yaml").write_text(
+        "seed: 3\nsen: {rule: post, k_max: 5}\ntrain.learning_rate: 2e-4\nworkers: 2\n"
+    )
+    config = parse("train", TrainConfig, ["workers=4", f"config={tmp_path}/a b.yaml", "sen=fixed"])
+    assert (config.seed, config.sen.k_max, config.train.learning_rate) == (3, 5, 2e-4)
+    assert (config.workers, config.sen.rule) == (4, "none")
+
+
+@pytest.mark.parametrize(("text", "message"), [("a: [", "not YAML"), ("", "no keys"), ("sed: 1", "seed")])
+def test_a_faulty_config_file_is_explained(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        parse("train", TrainConfig, [f"config={tmp_path}/c.yaml"])

@@ -1,0 +1,7 @@
+# @package _global_
+# An easy task, and a learning rate that is far too low.
+defaults:
+  - _planted
+  - _self_
+study: {planted: optimization}
+train: {learning_rate: 1.0e-4}

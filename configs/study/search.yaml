@@ -1,0 +1,2 @@
+# Search k_max and the growth schedule.
+kind: search

@@ -1,0 +1,151 @@
+"""What a finished study writes: `trials.csv`, `verdict.json` or `best.yaml`, and `report.html`."""
+
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pnpscale.report import study_figures
+from pnpscale.report.figures import Table, drawn
+from pnpscale.report.templates import render
+from pnpscale.report.words import labelled
+from pnpscale.storage import write_json, write_whole
+from pnpscale.studies.claim import Claim
+from pnpscale.studies.scaling import scaling_law
+from pnpscale.studies.search import Search
+from pnpscale.studies.trials import Trial, write_trials
+
+HALF, WIDE = (4.8, 3.4), (9.6, 2.8)
+LEVERS = {
+    "capacity": "a larger model",
+    "optimization": "a tuned or longer schedule",
+    "data": "the last doubling of the data",
+}
+
+
+def write_study(study: Claim | Search) -> str:
+    """Returns the result in a few lines."""
+    folder = study.base.folder
+    rows, result = write_trials(folder, study.trials), study.conclude()
+    values = _claim(study, result) if isinstance(study, Claim) else _search(study, result)
+    counts = ", ".join(
+        f"{count} {status}" for status, count in Counter(row["status"] for row in rows).items()
+    )
+    page = render("study.html", **values, result=result, rows=rows, counts=counts)
+    write_whole(folder / "report.html", page.encode())
+    return labelled(
+        {"Result": [values["paragraph"]], "Trials": [counts], "Report": [str(folder / "report.html")]}
+    )
+
+
+def _claim(study: Claim, result: dict[str, Any]) -> dict[str, Any]:
+    folder = study.base.folder / "report"
+    compared = {arm: trials for arm, trials in study.arms.items() if not arm.startswith("data")}
+    runs = _runs([(arm, trial) for arm, trials in compared.items() for trial in trials])
+    ladder = {
+        trial.folder: trial
+        for arm in compared
+        if arm.startswith(("grown", "fixed"))
+        for trial in compared[arm]
+    }
+    sizes = _runs([("", trial) for trial in ladder.values()])
+    law = scaling_law(np.array(sizes["parameters"]), np.array(sizes["val_error"]))
+    write_json(study.base.folder / "verdict.json", result | {"scaling_law": law})
+    measured = {lever: own["effect"] for lever, own in result["levers"].items() if own["effect"]}
+    effects = {"lever": list(measured)} | {
+        key: [own[key] for own in measured.values()] for key in ("value", "low", "high")
+    }
+    grown = [
+        (arm, trial)
+        for arm, trials in compared.items()
+        if arm.startswith(("grown", "baseline"))
+        for trial in trials
+    ]
+    grown += [(f"post, {labels} labels", trial) for labels, trial in study.controls.items()]
+    return {
+        "paragraph": _paragraph(result),
+        "law": law,
+        "effects": drawn(folder, "effects", effects, partial(study_figures.effects, result), WIDE),
+        "plots": [
+            drawn(
+                folder, name, runs, partial(study_figures.error_against, name, result["error"], curve), HALF
+            )
+            for name, curve in (("parameters", law and law["curve"]), ("train_flops", None))
+        ],
+        "growth": drawn(folder, "growth", _histories(grown), study_figures.histories, WIDE),
+    }
+
+
+def _search(study: Search, result: dict[str, Any]) -> dict[str, Any]:
+    folder, trials = study.base.folder / "report", study.trials
+    best = next(trial for trial in trials if trial.arm == result["best"])
+    kinds = [("frontier" if trial.arm in result["frontier"] else "other", trial) for trial in trials]
+    keys = ", ".join(
+        f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={value}"
+        for key, value in best.changes.items()
+    )
+    error = "1 − Dice" if study.base.task == "segment" else "Brier score"
+    return {
+        "paragraph": f"For its cost, {best.arm} did best on validation: {keys}. "
+        f"Train it with: python -m pnpscale.train config={study.base.folder / 'best.yaml'}",
+        "effects": None,
+        "plots": [
+            drawn(folder, "frontier", _runs(kinds), partial(study_figures.frontier, error), (9.6, 3.6))
+        ],
+        "growth": drawn(
+            folder,
+            "growth",
+            _histories([(trial.status, trial) for trial in trials]),
+            study_figures.histories,
+            WIDE,
+        ),
+    }
+
+
+def _paragraph(result: dict[str, Any]) -> str:
+    smallest, limits = result["smallest_effect"], result["limits"]
+    finding = {
+        "saturated": f"No lever lowers the {result['error']} by as much as {smallest:g}.",
+        "inconclusive": f"No lever surely lowers the {result['error']}, "
+        f"but a gain of {smallest:g} is not ruled out. "
+        "More seeds or more test cases would narrow the intervals.",
+    }.get(
+        result["verdict"],
+        f"The {result['error']} is surely lowered by {' and by '.join(map(LEVERS.get, limits, limits))}.",
+    )
+    gains = [
+        f"{LEVERS[lever]}, "
+        + (
+            "{value:.3f} ({low:.3f} to {high:.3f})".format(**own["effect"])
+            if own["effect"]
+            else "not measured"
+        )
+        for lever, own in result["levers"].items()
+    ]
+    return (
+        f"The verdict is {result['verdict']}. {finding} "
+        f"The gains on the test split were: {'; '.join(gains)}. "
+        f"This holds for runs of {result['steps']:,} steps, "
+        f"from a baseline of {result['parameters']['baseline']:,} "
+        f"parameters up to {max(result['parameters'].values()):,}."
+    )
+
+
+def _runs(trials: list[tuple[str, Trial]]) -> Table:
+    done = [(arm, trial) for arm, trial in trials if trial.status == "finished"]
+    table: Table = {"arm": [arm for arm, _ in done], "trial": [trial.folder.name for _, trial in done]}
+    table |= {name: [trial.summary[name] for _, trial in done] for name in ("parameters", "train_flops")}
+    return table | {"val_error": [trial.val_error for _, trial in done]}
+
+
+def _histories(trials: list[tuple[str, Trial]]) -> Table:
+    points = [
+        (arm, trial.folder.name, line["step"], line["parameters"])
+        for arm, trial in trials
+        for line in trial.validations
+    ]
+    return {
+        name: [point[at] for point in points]
+        for at, name in enumerate(("arm", "trial", "step", "parameters"))
+    }

@@ -1,0 +1,204 @@
+"""The test of the claim: which arms run, and what their results say."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pnpscale.config.study import StudySettings
+from pnpscale.job import Job
+from pnpscale.studies import statistics
+from pnpscale.studies.trials import Trial
+
+RATE_STEP, MOST_RATE_STEPS = 3, 3  # rates are tried a factor of 3 apart, up to 27 from the baseline's
+SHARES = (0.5, 0.25)
+
+Changes = dict[str, Any]
+
+
+class Claim:
+    def __init__(self, base: Job, settings: StudySettings) -> None:
+        self.base, self.settings, sen = base, settings, base.config.sen
+        self._fixed = sen.rule == "none"
+        width = sen.k_max if self._fixed else min(sen.k_start, sen.k_max)
+        self.ladder = sorted(set(settings.ladder or [width, 3 * width, 8 * width]))
+        # Seeds of different studies do not overlap. The first only tunes.
+        self._tuning_seed, *self.seeds = range(
+            1000 * base.config.seed, 1000 * base.config.seed + settings.seeds + 1
+        )
+        self.tuning: dict[
+            str, dict[int, Trial]
+        ] = {}  # by arm, and by steps from the baseline's learning rate
+        self.arms: dict[str, list[Trial]] = {}
+        self.controls: dict[str, Trial] = {}
+
+    @property
+    def trials(self) -> list[Trial]:
+        groups = [
+            *(rates.values() for rates in self.tuning.values()),
+            *self.arms.values(),
+            self.controls.values(),
+        ]
+        return list({(trial.arm, trial.seed): trial for group in groups for trial in group}.values())
+
+    def preview(self) -> list[Trial]:
+        """The trials as far as they can be known before any has run."""
+        self._plan_tuning()
+        self._plan_arms()
+        return self.trials
+
+    def run(self, run_trials: Callable[[list[Trial]], None]) -> None:
+        self.tuning = {}
+        while new := self._plan_tuning():
+            run_trials(new)
+        self._plan_arms()
+        run_trials(self.trials)
+
+    def _rung(self, style: str, k_max: int) -> Changes:
+        sen = self.base.config.sen
+        by_kind = {kind: -(-most * k_max // sen.k_max) for kind, most in sen.k_max_by_kind.items()}
+        rule = "none" if style == "fixed" else "payoff" if self._fixed else sen.rule
+        limits = {"sen.max_parameters": None, "sen.max_flops": None}
+        return {"sen.k_max": k_max, "sen.rule": rule, "sen.k_max_by_kind": by_kind} | limits
+
+    def _plan_tuning(self) -> list[Trial]:
+        """Three rates for each model, and then one more wherever the best is the highest or lowest so far."""
+        new = []
+        models: dict[str, Changes] = {"baseline": {}}
+        models |= {f"fixed{k}": self._rung("fixed", k) for k in self.ladder}
+        for arm, changes in models.items():
+            tried = self.tuning.setdefault(arm, {})
+            middle = self._best_rate(arm) if tried else 0
+            for power in (middle - 1, middle, middle + 1):
+                rate = self.base.config.train.learning_rate * RATE_STEP**power
+                if power not in tried and abs(power) <= MOST_RATE_STEPS and rate < 1:
+                    tried[power] = self._trial(
+                        f"{arm}-rate{power:+}", self._tuning_seed, changes | {"train.learning_rate": rate}
+                    )
+                    new.append(tried[power])
+        return new
+
+    def _best_rate(self, arm: str) -> int:
+        errors = {power: trial.val_error for power, trial in self.tuning[arm].items()}
+        if all(trial.status == "diverged" for trial in self.tuning[arm].values()):
+            return min(errors)
+        # Among rates that are as good as each other, the one nearest the baseline's.
+        good = min(errors.values()) + self.settings.smallest_effect / 10
+        return min((power for power, error in errors.items() if error <= good), key=abs)
+
+    def _plan_arms(self) -> None:
+        best = {arm: trials[self._best_rate(arm)] for arm, trials in self.tuning.items()}
+        rates = {
+            arm: {"train.learning_rate": trial.changes["train.learning_rate"]} for arm, trial in best.items()
+        }
+        small, large = best["baseline"], best[f"fixed{self.ladder[-1]}"]
+        longer = dict(rates["baseline"])
+        flops = [
+            trial.summary["train_flops"] if trial.status == "finished" else trial.expected_flops
+            for trial in (small, large)
+        ]
+        longer["train.steps"] = round(self.base.steps * max(flops[1] / flops[0], 2))
+        if small.status == "finished" and not self._fixed:  # or more steps would bring more capacity too
+            longer["sen.max_parameters"] = max(small.summary["parameters"], self.base.architecture.parameters)
+        arms: dict[str, Changes] = {"baseline": {}, "tuned": rates["baseline"], "longer": longer}
+        for style in ("grown", "fixed"):
+            arms |= {f"{style}{k}": self._rung(style, k) | rates[f"fixed{k}"] for k in self.ladder}
+        share = self.base.config.data.train_fraction
+        arms |= {f"data{part:g}": {"data.train_fraction": share * part} for part in SHARES}
+        self.arms = {}
+        for arm, changes in arms.items():
+            self.arms[arm] = [self._trial(arm, seed, changes) for seed in self.seeds]
+        k_max = self.ladder[len(self.ladder) // 2] if self._fixed else self.base.config.sen.k_max
+        post = self._rung("grown", k_max) | {"sen.rule": "post"}
+        self.controls = {
+            labels: self._trial(
+                f"post-{labels}", self._tuning_seed, post | {"data.shuffle_labels": labels == "shuffled"}
+            )
+            for labels in ("true", "shuffled")
+        }
+
+    def _trial(self, arm: str, seed: int, changes: Changes) -> Trial:
+        """An arm that turns out to equal another shares its runs."""
+        trial = Trial(self.base, arm, seed, changes)
+        return next((other for other in self.trials if other.settings == trial.settings), trial)
+
+    def conclude(self) -> dict[str, Any]:
+        """The only reader of the test split's errors."""
+        index, smallest = self.base.dataset.index("test"), self.settings.smallest_effect
+        size = {
+            arm: np.median([t.summary["parameters"] for t in trials if t.status == "finished"] or 0)
+            for arm, trials in self.arms.items()
+        }
+        larger = [
+            f"{style}{k}"
+            for style in ("grown", "fixed")
+            for k in self.ladder
+            if size[f"{style}{k}"] > 1.2 * size["tuned"]
+        ]
+        contrasts = {
+            "capacity": ("tuned", larger),
+            "optimization": ("baseline", ["tuned", "longer"]),
+            "data": (f"data{SHARES[0]:g}", ["baseline"]),
+        }
+        effects, levers = {}, {}
+        for lever, (reference, candidates) in contrasts.items():
+            val = {arm: np.array([trial.val_error for trial in self.arms[arm]]) for arm in candidates}
+            chosen = statistics.choose(val) if val else []
+            pairs = (
+                (self.arms[reference][at].errors("test"), self.arms[arm][at].errors("test"))
+                for at, arm in enumerate(chosen)
+            )
+            gains = np.array(
+                [before - after for before, after in pairs if before is not None and after is not None]
+            )
+            labelled = ~np.isnan(gains.reshape(-1, len(index))).any(0)
+            effect = statistics.effect(
+                gains.reshape(-1, len(index))[:, labelled], index["group"][labelled], self.settings.alpha
+            )
+            effects[lever] = effect
+            levers[lever] = {
+                "reference": reference,
+                "chosen": chosen,
+                "effect": effect and dataclasses.asdict(effect),
+            }
+        return {
+            "verdict": statistics.verdict(effects, smallest),
+            "limits": statistics.passing(effects, smallest),
+            "levers": levers,
+            "error": "1 − Dice" if self.base.task == "segment" else "Brier score",
+            "smallest_effect": smallest,
+            "alpha": self.settings.alpha,
+            "steps": self.base.steps,
+            "ladder": self.ladder,
+            "parameters": {arm: int(count) for arm, count in size.items()},
+            "trials": dict(Counter(trial.status for trial in self.trials)),
+            "post": {labels: _posts_evidence(trial) for labels, trial in self.controls.items()},
+        }
+
+
+def _posts_evidence(trial: Trial) -> dict[str, float] | None:
+    """What the third post goes by: growth to k_max, nothing left to prune, and a loss that still falls."""
+    if trial.status != "finished":
+        return None
+    layers, config = trial.summary["layers"].values(), trial.config
+    utilities = np.array([value for layer in layers for value in layer["groups"].get("semantic", ())])
+    active, dormant = (sum(layer[state] for layer in layers) for state in ("active", "dormant"))
+    # Before the learning rate decays, which would lower any loss.
+    stable = [
+        line for line in trial.validations if line["step"] <= (1 - config.train.decay) * trial.base.steps
+    ]
+    late = stable[-max(len(stable) // 3, 2) :]
+    slope = (
+        np.polyfit([line["step"] for line in late], [line["sen_loss"] for line in late], 1)[0]
+        if len(late) > 1
+        else 0
+    )
+    return {
+        "k_max": config.sen.k_max,
+        "share_of_k_max": active / (active + dormant),
+        "prune_candidates": int((utilities < config.sen.prune_below).sum()),
+        "positive_utilities": float((utilities > 0).mean()),
+        "loss_per_1000_steps": float(1000 * slope),
+    }

@@ -1,0 +1,63 @@
+"""From errors per seed and case to each lever's effect, and from the effects to a verdict."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+LEVERS = ("capacity", "optimization", "data")
+
+
+@dataclass(frozen=True)
+class Effect:
+    """The fall in test error. Each end of the interval is wrong with a chance of α / 3."""
+
+    value: float
+    low: float
+    high: float
+    seeds: int
+
+
+def choose(val_errors: Mapping[str, np.ndarray]) -> list[str]:
+    """For each seed, the arm with the least validation error on the other seeds.
+
+    An arm that was lucky with a seed is lucky on validation and test alike, so that seed has no say. A run
+    that failed has an infinite error.
+    """
+    names, table = list(val_errors), np.minimum(np.array(list(val_errors.values())), 1)
+    return [names[np.delete(table, seed, 1).mean(1).argmin()] for seed in range(table.shape[1])]
+
+
+def effect(gains: np.ndarray, groups: np.ndarray, alpha: float) -> Effect | None:
+    """`gains` is seeds × cases. Seeds and groups of cases are crossed random factors."""
+    if len(gains) < 2 or len(np.unique(groups)) < 2:
+        return None
+    value, units = gains.mean(), np.unique(groups, return_inverse=True)[1]
+    table = np.array([np.bincount(units, seed - value) for seed in gains]) / np.bincount(units).mean()
+    seeds, count = table.shape
+    rest = table - table.mean(0) - table.mean(1, keepdims=True)
+    from_seeds = table.mean(1).var(ddof=1) / seeds
+    # The scatter of the seeds' means already holds what is neither a seed's nor a case's.
+    counted = np.square(rest).sum() / ((seeds - 1) * (count - 1) * seeds)
+    from_cases = max(table.mean(0).var(ddof=1) - counted, 0) / count
+    variance = max(from_seeds + from_cases, 1e-30)
+    freedom = variance**2 / max(
+        from_seeds**2 / (seeds - 1) + from_cases**2 / (count - 1), 1e-60
+    )  # Satterthwaite
+    margin = stats.t.ppf(1 - alpha / len(LEVERS), freedom) * variance**0.5
+    return Effect(float(value), float(value - margin), float(value + margin), seeds)
+
+
+def passing(effects: Mapping[str, Effect | None], smallest: float) -> list[str]:
+    """The levers that surely help, by an estimate of at least the smallest effect. The largest is first."""
+    sizes = {
+        lever: own.value for lever, own in effects.items() if own and own.low > 0 and own.value >= smallest
+    }
+    return sorted(sizes, key=lambda lever: -sizes[lever])
+
+
+def verdict(effects: Mapping[str, Effect | None], smallest: float) -> str:
+    if levers := passing(effects, smallest):
+        return f"{levers[0]}-limited"
+    return "saturated" if all(own and own.high < smallest for own in effects.values()) else "inconclusive"

@@ -1,0 +1,49 @@
+"""The `study` command on real Ray Tune, Ray Train and DeepSpeed."""
+
+import json
+import sys
+
+import pandas as pd
+import pytest
+
+from pnpscale.config.cli import parse
+from pnpscale.config.train import TrainConfig
+from tests.cluster.processes import Program
+
+pytestmark = pytest.mark.slow
+
+
+def study(folder, *keys):
+    command = sys.executable, "-m", "pnpscale.study", "study=planted-optimization", f"run.dir={folder}"
+    return Program(*command, "device=cpu", "train.steps=20", "sen.validations=2", "sen.k_max=1", *keys)
+
+
+def finished(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.glob("trials/*/summary.json")}
+
+
+def test_a_killed_study_resumes_without_repeating_a_trial(tmp_path):
+    keys = "study.seeds=2", "study.ladder=[2]", "train.learning_rate=0.6", "train.weight_decay=0"
+    with study(tmp_path, *keys) as first:
+        first.wait_until(lambda: len(finished(tmp_path)) > 1)
+    before = finished(tmp_path)
+    with study(tmp_path, *keys) as second:
+        status, out, error = second.finish()
+    assert (status, error) == (0, "")
+    assert before.items() < finished(tmp_path).items()
+    result, trials = json.loads((tmp_path / "verdict.json").read_text()), pd.read_csv(tmp_path / "trials.csv")
+    assert out.startswith("About ")
+    assert f"The verdict is {result['verdict']}" in out
+    assert (trials["status"] == "finished").sum() == len(finished(tmp_path)) == len(trials)
+    assert [lever["effect"]["seeds"] for lever in result["levers"].values()] == [2, 2, 2]
+    assert (tmp_path / "report.html").read_text().count("<svg") == 4
+
+
+def test_a_search_ends_with_a_config_for_train(tmp_path):
+    space = "study.space=[train.learning_rate=1e-3..1e-1, model.token_width=8|16]"
+    with study(tmp_path, "study.kind=search", "study.trials=2", space) as command:
+        assert command.finish()[::2] == (0, "")
+    trials = pd.read_csv(tmp_path / "trials.csv")
+    best = parse("train", TrainConfig, [f"config={tmp_path}/best.yaml"])
+    assert len(trials) == 2
+    assert trials["train.learning_rate"].sub(best.train.learning_rate).abs().min() < 1e-12
