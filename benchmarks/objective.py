@@ -18,11 +18,8 @@ from pnpscale.data.writer import Sample, write_dataset
 from pnpscale.job import PHANTOM_STEPS
 from pnpscale.storage import locate
 
-ARMS = {
-    "entropy": ["loss.kind=entropy", "loss.balance=false"],
-    "balanced": ["loss.kind=entropy", "loss.balance=true"],
-    "band": ["loss.kind=band", "loss.balance=false"],
-}
+ARMS = {"entropy": ["loss.kind=entropy"], "band": ["loss.kind=band"]}
+RARE_ARMS = {"entropy": ["loss.kind=entropy"], "unrepeated": ["loss.kind=entropy", "data.least_share=0"]}
 
 
 def rare_lesions(folder: Path) -> None:
@@ -60,10 +57,9 @@ def main(sources: Path, out: Path) -> None:
     )
     with SideBySide() as pool:
         runs = {
-            (data, arm): pool.seeds(data, out / "objective" / data.name / arm, *keys, *ARMS[arm])
+            (data, arm): pool.seeds(data, out / "objective" / data.name / arm, *keys, *own)
             for data, keys in sets.items()
-            for arm in ARMS
-            if (data, arm) not in ((phantoms, "balanced"), (rare, "band"))  # even classes; balance alone
+            for arm, own in (RARE_ARMS if data == rare else ARMS).items()
         }
         for (data, arm), futures in runs.items():
             cells = (

@@ -53,14 +53,16 @@ class Job:
         falling = (self.steps - step) / max(train.decay * self.steps, 1)
         return train.learning_rate * min(rising, 1, falling)
 
-    def reader(self, split: str) -> Subset:
+    def reader(self, split: str, repeats: list[int] | None = None) -> Subset:
         """The samples of a split that this run uses."""
         data = self.config.data
         fraction = {"train": data.label_fraction * data.train_fraction, "val": data.label_fraction}.get(
             split, 1
         )
         whole = SplitReader(self.dataset, split, with_masks=self.task == "segment")
-        return Subset(whole, fraction, data.shuffle_labels and split in ("train", "val"), self.config.seed)
+        return Subset(
+            whole, fraction, data.shuffle_labels and split in ("train", "val"), self.config.seed, repeats
+        )
 
     def samples_at_once(self, workers: int) -> int:
         """The most that one worker passes through the model together."""
@@ -70,11 +72,26 @@ class Job:
         return min((step // self.interval + 1) * self.interval, self.steps)
 
     @property
+    def repeats(self) -> list[int]:
+        """How often an epoch shows a sample of each `Label`. In segmentation the Dice loss sees to that."""
+        counts, least = self.dataset.splits["train"].labels, self.config.data.least_share
+        if self.task == "segment":
+            return [1] * len(Label)
+        wanted = least / (1 - least) * max(counts[Label.NOT_P], counts[Label.P])
+        return [max(int(wanted / counts[label]), 1) if label <= Label.P else 1 for label in Label]
+
+    @property
+    def prior_shift(self) -> float:
+        return math.log(self.repeats[Label.P] / self.repeats[Label.NOT_P])
+
+    @property
     def class_shares(self) -> list[float]:
-        """The parts of the training samples that hold not-P and P. Every mask is taken to hold not-P."""
-        split = self.dataset.splits["train"]
-        negatives = split.samples if self.task == "segment" else split.labels[Label.NOT_P]
-        return [negatives / split.samples, split.labels[Label.P] / split.samples]
+        """The parts of a batch that hold not-P and P. Every mask is taken to hold not-P."""
+        shown = [
+            count * times
+            for count, times in zip(self.dataset.splits["train"].labels, self.repeats, strict=True)
+        ]
+        return [1 if self.task == "segment" else shown[Label.NOT_P] / sum(shown), shown[Label.P] / sum(shown)]
 
     def may_edit(self, step: int) -> bool:
         train = self.config.train

@@ -47,12 +47,10 @@ def claim_folder(path: UPath, record: dict[str, Any], results: tuple[str, ...]) 
             before = {}
         if "data.fingerprint" not in before:
             raise UserError(f"{path} was not written by pnpscale. Choose another run.dir.")
-        # A key that is newer than the record was at its default.
-        before = flat(dataclasses.asdict(TrainConfig())) | before
         changes = [
-            f"  {key}: {before.get(key)} → {value}"
+            f"  {key}: {before[key]} → {value}"
             for key, value in flat(record).items()
-            if before.get(key) != value and not key.startswith(MAY_CHANGE)
+            if before.get(key, value) != value and not key.startswith(MAY_CHANGE)
         ]
         if changes and any((path.parent / name).exists() for name in results):
             advice = f"{path.parent} holds a different run. Choose another run.dir, or undo:"

@@ -106,7 +106,7 @@ class _NoCoordinator(FixedScalingPolicy):
 class _Trainer(DataParallelTrainer):
     def _create_default_callbacks(self) -> list[Any]:
         unused = {"DatasetsCallback"}  # starts a process for Ray Data
-        if not get_dashboard_url():
+        if private_scratch() or not get_dashboard_url():
             unused.add("PlacementGroupCleanerCallback")  # would log a failure each second
         return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unused]
 

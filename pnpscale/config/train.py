@@ -19,6 +19,9 @@ class DataConfig:
         1.0, "Use only this share of the train and val splits.", least=1e-6, most=1
     )
     train_fraction: float = setting(1.0, "Use only this share of the train split.", least=1e-6, most=1)
+    least_share: float = setting(
+        0.25, "Repeat a rarer class in training until it nears this share. 0 is off.", least=0, most=0.5
+    )
     shuffle_labels: bool = setting(False, "A control: deal the train and val labels out at random.")
 
 
@@ -137,7 +140,6 @@ class LossConfig:
         "Cross-entropy, or that with a penalty on the fixed band and limits on both errors.",
         choices=("entropy", "band"),
     )
-    balance: bool = setting(False, "Give P and not-P the same total weight, however rare one is.")
     band_mass: float = setting(0.25, "For loss.kind=band, the weight of the undecided share.", least=0)
 
 

@@ -1,4 +1,4 @@
-"""A part of a split, or a split whose labels are dealt out at random."""
+"""A split as a run uses it: in part, with a rare class repeated, or with its labels dealt out at random."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,14 +11,22 @@ from pnpscale.data.reader import Arrays, SplitReader
 class Subset:
     """Reads as a `SplitReader` does."""
 
-    def __init__(self, reader: SplitReader, fraction: float, shuffle_labels: bool, seed: int) -> None:
-        self._reader, self._samples = reader, nested_part(reader.index, fraction, seed)
-        self._labels_from = (
-            np.random.default_rng([seed, 3]).permutation(self._samples) if shuffle_labels else None
-        )
+    def __init__(
+        self,
+        reader: SplitReader,
+        fraction: float,
+        shuffle_labels: bool,
+        seed: int,
+        repeats: list[int] | None = None,
+    ) -> None:
+        """`repeats` is by label. Copies are adjacent, so that reads stay in runs."""
+        samples = nested_part(reader.index, fraction, seed)
+        labels_from = np.random.default_rng([seed, 3]).permutation(samples) if shuffle_labels else samples
+        times = np.array(repeats)[reader.index["label"][labels_from]] if repeats else 1
+        self._reader, self._samples = reader, samples.repeat(times)
+        self._labels_from = labels_from.repeat(times) if shuffle_labels else None
         self.index = reader.index[self._samples]
-        if self._labels_from is not None:
-            self.index["label"] = reader.index["label"][self._labels_from]
+        self.index["label"] = reader.index["label"][labels_from.repeat(times)]
 
     def sources(self) -> list[str]:
         sources = self._reader.sources()

@@ -52,8 +52,9 @@ def train(job: Job, stop_requested: Callable[[], bool] = lambda: False) -> None:
 class Run:
     def __init__(self, job: Job, stop_requested: Callable[[], bool] = lambda: False) -> None:
         self.job, self.config, self._stop_requested = job, job.config, stop_requested
+        first = first_snapshot(job.architecture, job.config.seed, -job.prior_shift)
         resumed = checkpoints.latest(job.folder / "checkpoints")
-        snapshot, state, faults = resumed or (first_snapshot(job.architecture, job.config.seed), {}, [])
+        snapshot, state, faults = resumed or (first, {}, [])
         dtype = choose_dtype(job.config.precision, ranks.device())
         self.totals, self._best = Totals(**state.get("totals", {})), state.get("best")
         self.manager = GateManager(
@@ -61,7 +62,7 @@ class Run:
         )
         self.objective = _objective(job, state.get("objective", {}))
         self.engine = Engine(snapshot, job.config, dtype)
-        self.reader = job.reader("train")
+        self.reader = job.reader("train", job.repeats)
         self.validation = held_out(job, "val")
         self.saver = checkpoints.Saver(job.folder / "checkpoints", job.config.run.keep)
         self.tracker = Tracker(job, active=ranks.rank() == 0)
@@ -205,5 +206,5 @@ class Run:
 
 def _objective(job: Job, state: dict[str, list[float]]) -> Supervised:
     if job.config.loss.kind == "band":
-        return BandLoss(job.config.loss, job.config.band, job.class_shares, state)
-    return Supervised(job.config.loss, job.class_shares)
+        return BandLoss(job.config, job.prior_shift, job.class_shares, state)
+    return Supervised(job.prior_shift)

@@ -21,10 +21,12 @@ class Snapshot:
     read: Callable[[str, str], Tensor]
 
 
-def first_snapshot(architecture: Architecture, seed: int) -> Snapshot:
+def first_snapshot(architecture: Architecture, seed: int, bias: float = 0.0) -> Snapshot:
     shapes = parameter_shapes(architecture)
 
     def read(name: str, role: str) -> Tensor:
-        return initial_value(name, shapes[name], seed) if role == "value" else torch.zeros(shapes[name])
+        if role != "value":
+            return torch.zeros(shapes[name])
+        return torch.tensor([bias]) if name == "bias" else initial_value(name, shapes[name], seed)
 
     return Snapshot(architecture, 0, read)

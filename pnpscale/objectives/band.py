@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from pnpscale import ranks
-from pnpscale.config.band import BandConfig
-from pnpscale.config.train import LossConfig
+from pnpscale.config.train import TrainConfig
 from pnpscale.data.dataset import Label
 from pnpscale.objectives.supervised import Supervised
 
@@ -19,10 +18,11 @@ class BandLoss(Supervised):
     """Each limit has a Lagrange multiplier, which rises while the error over all ranks is above it."""
 
     def __init__(
-        self, config: LossConfig, band: BandConfig, shares: list[float], state: dict[str, list[float]]
+        self, config: TrainConfig, prior_shift: float, shares: list[float], state: dict[str, list[float]]
     ) -> None:
-        super().__init__(config, shares)
-        self._mass, device = config.band_mass, ranks.device()
+        """`shares` are the parts of a batch that hold not-P and P."""
+        super().__init__(prior_shift)
+        self._mass, band, device = config.loss.band_mass, config.band, ranks.device()
         self._upper, self._lower = math.log(1 / band.alpha - 1), -math.log(1 / band.beta - 1)
         self._limits = torch.tensor(band.limits, device=device)
         self._shares = torch.tensor([1.0, 1.0] if band.rule == "joint" else shares, device=device)

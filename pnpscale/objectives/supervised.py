@@ -1,28 +1,23 @@
 """Classification and segmentation losses. Each is per sample, so ranks can share one denominator."""
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pnpscale.config.train import LossConfig
 from pnpscale.data.dataset import Label
 
 
 class Supervised:
-    """Cross-entropy, in which the two classes of a classification can be given the same total weight."""
+    def __init__(self, prior_shift: float) -> None:
+        """`prior_shift` is how far repeating a rare class has moved the log-odds of P in training.
 
-    def __init__(self, config: LossConfig, shares: list[float]) -> None:
-        """`shares` are the parts of the training samples that hold not-P and P."""
-        self._weights = [sum(shares) / 2 / share for share in shares] if config.balance else None
+        The loss allows for it, so the model's probabilities fit the data as it came.
+        """
+        self._prior_shift = prior_shift
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        losses = sample_losses(logits, labels)
-        if self._weights is None or logits.ndim > 1:  # Dice balances a mask
-            return losses
-        negative, positive = self._weights
-        return losses * torch.where(
-            labels == Label.NOT_P, negative, torch.where(labels == Label.P, positive, 1)
-        )
+        if self._prior_shift:
+            logits = logits.float() + self._prior_shift * (labels != Label.AMBIGUOUS)
+        return sample_losses(logits, labels)
 
     def end_step(self, batch_size: int) -> None:
         """Called on all ranks after each optimizer step."""

@@ -1,8 +1,13 @@
 import numpy as np
+import torch
 
 from pnpscale.data.dataset import INDEX, Dataset
 from pnpscale.data.reader import SplitReader
 from pnpscale.data.subset import Subset, nested_part
+from pnpscale.data.writer import Sample, write_dataset
+from pnpscale.objectives.supervised import Supervised
+from pnpscale.storage import locate
+from tests.harness import job
 
 
 def test_parts_are_nested_stratified_and_keep_patients_together():
@@ -24,3 +29,16 @@ def test_shuffled_labels_and_masks_leave_their_images_together(phantoms):
     assert 0.3 < (dealt.labels == true.labels).mean() < 0.6
     assert (dealt.labels == subset.index["label"][:100]).all()
     assert (dealt.masks.any((1, 2)) == (dealt.labels == 1)).all()
+
+
+def test_a_rare_class_is_repeated_and_the_probabilities_still_fit_its_rarity(tmp_path):
+    samples = [Sample(f"{key:03d}", np.zeros((8, 8, 1), np.uint8), int(key < 10), key) for key in range(250)]
+    write_dataset(
+        locate(tmp_path / "data"), "classify", ["rare"], {"train": samples, "val": samples}
+    ).commit()
+    run = job(tmp_path / "data", tmp_path / "run")
+    labels = torch.from_numpy(run.reader("train", run.repeats).index["label"].copy())
+    assert labels.bincount().tolist() == [240, 80]
+    logit = torch.tensor(10 / 250).logit().requires_grad_()
+    Supervised(run.prior_shift).losses(logit.expand(len(labels)), labels).mean().backward()
+    assert logit.grad.abs() < 1e-6
