@@ -18,8 +18,9 @@ from pnpscale.data.writer import Sample, write_dataset
 from pnpscale.job import PHANTOM_STEPS
 from pnpscale.storage import locate
 
-ARMS = {"entropy": ["loss.kind=entropy"], "band": ["loss.kind=band"]}
-RARE_ARMS = {"entropy": ["loss.kind=entropy"], "unrepeated": ["loss.kind=entropy", "data.least_share=0"]}
+ENTROPY, BAND = ["loss.kind=entropy"], ["loss.kind=band"]
+# A phantom's label lies in absolute size and contrast, which the default augmentation changes.
+SHIFTED_ONLY = ["augment.rotation=0", "augment.zoom=0", "augment.intensity=0", "augment.flip=true"]
 
 
 def rare_lesions(folder: Path) -> None:
@@ -48,18 +49,18 @@ def main(sources: Path, out: Path) -> None:
         if not (folder / "dataset.json").exists():
             make(folder)
     sets = {
-        phantoms: [f"train.steps={PHANTOM_STEPS}"],
-        rare: ["train.steps=600"],
-        packed(sources, out, "pneumonia", 32): ["train.steps=800"],
+        phantoms: (PHANTOM_STEPS, {"entropy": ENTROPY, "band": BAND, "shifted-only": SHIFTED_ONLY}),
+        rare: (600, {"entropy": ENTROPY, "unrepeated": [*ENTROPY, "data.least_share=0"]}),
+        packed(sources, out, "pneumonia", 32): (800, {"entropy": ENTROPY, "band": BAND}),
     }
     print(
         "| Set | Loss | Validation AUC | Undecided | Youden's J | Undecided on test |\n" + "| --- " * 6 + "|"
     )
     with SideBySide() as pool:
         runs = {
-            (data, arm): pool.seeds(data, out / "objective" / data.name / arm, *keys, *own)
-            for data, keys in sets.items()
-            for arm, own in (RARE_ARMS if data == rare else ARMS).items()
+            (data, arm): pool.seeds(data, out / "objective" / data.name / arm, f"train.steps={steps}", *keys)
+            for data, (steps, arms) in sets.items()
+            for arm, keys in arms.items()
         }
         for (data, arm), futures in runs.items():
             cells = (

@@ -93,7 +93,8 @@ def growth(last_step: int, axes: Axes, table: Table) -> None:
     counts = np.array([table[name] for name in layers])
     axes.pcolormesh(edges, np.arange(len(layers) + 1), counts, cmap="Blues", vmin=0, vmax=2 * counts.max())
     for row, column in np.argwhere(np.diff(counts, prepend=-1)):
-        axes.text(edges[column], row + 0.55, f" {counts[row, column]}", va="center", fontsize=8)
+        place = edges[column], row + 0.55
+        axes.annotate(counts[row, column], place, (3, 0), textcoords="offset points", va="center", fontsize=8)
     axes.set_yticks(np.arange(len(layers)) + 0.5, layers)
     axes.set(xlabel="step", ylim=(len(layers), 0))
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from pnpscale.report.figures import FAINT, INK, NOT_P, P, Table
 
@@ -32,7 +33,7 @@ def error_against(size: str, error: str, law: Table | None, axes: Axes, table: T
     if law:
         axes.plot(law["size"], law["error"], color=INK, linewidth=1)
         axes.fill_between(law["size"], law["low"], law["high"], color=FAINT, alpha=0.3, linewidth=0)
-    axes.set(xscale="log", xlabel=AXES[size], ylabel=f"{error} on validation")
+    _log_axes(axes, size, error)
     axes.legend(ncols=5, loc="lower left", bbox_to_anchor=(0, 1), columnspacing=0.6, handletextpad=0)
 
 
@@ -43,7 +44,7 @@ def frontier(error: str, axes: Axes, table: Table) -> None:
     axes.step(*zip(*best, strict=True), "o-", where="post", color=P)
     for flops, value, _, name in points:
         axes.annotate(name.partition("-")[0], (flops, value), (4, 4), textcoords="offset points", fontsize=8)
-    axes.set(xscale="log", xlabel=AXES["train_flops"], ylabel=f"{error} on validation")
+    _log_axes(axes, "train_flops", error)
 
 
 def histories(axes: Axes, table: Table) -> None:
@@ -64,3 +65,12 @@ def histories(axes: Axes, table: Table) -> None:
         )
     axes.set(xlabel="step", ylabel="parameters", ylim=(0, None))
     axes.legend(ncols=6, loc="lower left", bbox_to_anchor=(0, 1))
+
+
+def _log_axes(axes: Axes, size: str, error: str) -> None:
+    axes.set(xscale="log", xlabel=AXES[size], ylabel=f"{error} on validation")
+    axes.xaxis.set(
+        major_locator=LogLocator(subs=(1, 2, 5)),
+        major_formatter=EngFormatter(),
+        minor_formatter=NullFormatter(),
+    )

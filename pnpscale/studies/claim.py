@@ -60,7 +60,9 @@ class Claim:
         sen = self.base.config.sen
         by_kind = {kind: -(-most * k_max // sen.k_max) for kind, most in sen.k_max_by_kind.items()}
         rule = "none" if style == "fixed" else "payoff" if self._fixed else sen.rule
-        limits = {"sen.max_parameters": None, "sen.max_flops": None}
+        limits: Changes = {"sen.max_parameters": None, "sen.max_flops": None}
+        if style == "grown" and self._fixed:
+            limits["sen.k_start"] = sen.k_max
         return {"sen.k_max": k_max, "sen.rule": rule, "sen.k_max_by_kind": by_kind} | limits
 
     def _plan_tuning(self) -> list[Trial]:
