@@ -34,8 +34,8 @@ def same_steps() -> dict[str, list[str]]:
     return {"sen": []} | {f"k{width}-same-steps": fixed(width) for width in WIDTHS}
 
 
-def same_flops(data: Path, flops: float) -> dict[str, list[str]]:
-    arms = {"random": ["sen.rule=random"]}
+def others(data: Path, flops: float) -> dict[str, list[str]]:
+    arms = {"random": ["sen.rule=random"], "sen-eager": ["sen.growth=1", "sen.payoff=0.02"]}
     for width in WIDTHS:
         job = trial_job(data, *fixed(width))
         steps = round(flops / (job.batch_size * job.architecture.training_flops))
@@ -64,7 +64,7 @@ def main(sources: Path, out: Path, side: int, length: float) -> None:
         runs = {name: start(data, same_steps()) for name, data in sets.items()}
         for name, data in sets.items():
             flops = sum(run.result()["train_flops"] for run in runs[name]["sen"]) / len(SEEDS)
-            runs[name] |= start(data, same_flops(data, flops))
+            runs[name] |= start(data, others(data, flops))
         print("| Set | Arm | Validation | Test ± standard error | Training TFLOP |\n" + "| --- " * 5 + "|")
         for name in sets:
             show(name, runs[name])

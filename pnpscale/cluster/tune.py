@@ -18,10 +18,8 @@ from pnpscale.cluster.local import private_scratch, restore_home
 from pnpscale.cluster.workers import POLL_SECONDS, WorkersLost, in_background, run_on_workers
 from pnpscale.errors import Diverged, UserError
 from pnpscale.journal import Follower
-from pnpscale.studies.search import Search, may_be_stopped
+from pnpscale.studies.search import RUNGS, Search, may_be_stopped
 from pnpscale.studies.trials import Trial
-
-FIRST_RUNG, KEPT_ONE_IN = 20, 2  # ASHA's first look, in percent of a run, and how many go on from each
 
 
 @dataclass(frozen=True)
@@ -101,7 +99,7 @@ def run_search(search: Search, crew: Crew, while_waiting: Callable[[], None]) ->
         if trial.status in ("finished", "stopped"):
             searcher.add_evaluated_point(dict(trial.changes), search.score(trial.validations[-1]))
     asha = _GentleAsha(
-        "progress", "score", "min", max_t=101, grace_period=FIRST_RUNG, reduction_factor=KEPT_ONE_IN
+        "progress", "score", "min", max_t=101, grace_period=RUNGS[0], reduction_factor=RUNGS[1] / RUNGS[0]
     )
     asha.search = search
     config = tune.TuneConfig(
@@ -142,12 +140,11 @@ def _search_trial(search: Search, crew: Crew, point: dict[str, Any]) -> None:
     def report() -> None:
         for line in lines.new_records():
             if "sen_loss" in line:
-                stoppable = line["step"] < job.steps and may_be_stopped(job, line["step"])
                 tune.report(
                     {
                         "score": search.score(line),
                         "progress": 100 * line["step"] // job.steps,
-                        "may_be_stopped": stoppable,
+                        "may_be_stopped": may_be_stopped(job, line["step"]),
                     }
                 )
 
@@ -167,15 +164,19 @@ def _train_each(trials: list[Trial], study: UPath, term: str) -> None:
 
     seconds = trials[0].base.config.cluster.lease_seconds
     stop_requested = leases.follow(study, term, seconds, seconds / leases.RENEWALS)
+
+    def must_stop(trial: Trial) -> bool:
+        return stop_requested() or (ranks.rank() == 0 and bool(trial.ending))
+
     for trial in trials:
         if any(ranks.gather(stop_requested())):
             return
-        job, first = ranks.gather(trial.job() if ranks.rank() == 0 else None)[0], ranks.rank() == 0
+        job = ranks.gather(trial.job() if ranks.rank() == 0 else None)[0]
         assert job
         try:
-            train(job, lambda: stop_requested() or (first and bool(trial.ending)))  # noqa: B023 - called at once
+            train(job, partial(must_stop, trial))
         except Diverged as error:  # on all ranks together, so they can go on to the next
-            if first:
+            if ranks.rank() == 0:
                 trial.end("diverged", error)
 
 

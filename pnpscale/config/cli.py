@@ -7,7 +7,8 @@ import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from types import NoneType
+from typing import Any, TypeVar, cast, get_args
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -49,7 +50,7 @@ def parse(name: str, schema: type[Config], arguments: Sequence[str]) -> Config:
     fields = {key: field for key, field, _ in settings(schema())}
     groups, overrides = _groups(name), []
     literals: dict[str, str | list[str]] = {}
-    for argument in _with_files(arguments, groups):
+    for argument in _with_files(arguments, fields, groups):
         key, equals, value = argument.partition("=")
         if not equals:
             raise UserError(f"'{argument}' is not of the form key=value. See --help.")
@@ -103,7 +104,9 @@ def _groups(command: str) -> dict[str, list[str]]:
     return {name: sorted(file.stem for file in (CONFIGS / name).glob("[!_]*.yaml")) for name in names}
 
 
-def _with_files(arguments: Sequence[str], groups: dict[str, list[str]]) -> list[str]:
+def _with_files(
+    arguments: Sequence[str], fields: dict[str, dataclasses.Field[Any]], groups: dict[str, list[str]]
+) -> list[str]:
     """With each `config=FILE` turned into arguments, which give way to the others and to their presets."""
     given = dict(argument.partition("=")[::2] for argument in arguments)
     if "config" not in given:
@@ -118,6 +121,9 @@ def _with_files(arguments: Sequence[str], groups: dict[str, list[str]]) -> list[
         if given[group] in groups[group]:
             for key in flat(yaml.safe_load((CONFIGS / group / f"{given[group]}.yaml").read_bytes())):
                 keys.pop(key if key in keys else f"{group}.{key}", None)
+    for key, value in keys.items():
+        if value is None and not (key in fields and NoneType in get_args(fields[key].type)):
+            raise UserError(f"{key} has no value in {given['config']}.")
     kept = {key: value for key, value in keys.items() if value is not None and key != "data.fingerprint"}
     from_file = [text for key, value in kept.items() if key not in given for text in _arguments(key, value)]
     return from_file + [argument for argument in arguments if not argument.startswith("config=")]

@@ -17,6 +17,8 @@ from pnpscale.journal import Follower
 from pnpscale.storage import write_json, write_whole
 from pnpscale.studies.trials import Trial, changed
 
+RUNGS = (20, 40, 80)  # where ASHA compares trials, in percent of a run
+
 Space = dict[str, list[Any] | tuple[Any, Any]]  # choices, or the ends of a range
 
 
@@ -94,6 +96,9 @@ class Search:
 def may_be_stopped(job: Job, step: int) -> bool:
     """Not before its first chance to grow, nor while its newest groups are still warming up."""
     sen = job.config.sen
+    # Asked between rungs, ASHA would enter this score at an earlier rung that the trial was excused from.
+    if step == job.steps or not any(step - job.interval < rung * job.steps / 100 <= step for rung in RUNGS):
+        return False
     if sen.rule == "none" or step > (1 - job.config.train.decay) * job.steps + sen.patience * job.interval:
         return True
     decisions = [edit for edit in Follower(job.folder / "edits.jsonl").new_records() if edit["step"] <= step]

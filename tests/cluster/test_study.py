@@ -23,7 +23,7 @@ def finished(folder):
 
 
 def test_a_killed_study_resumes_without_repeating_a_trial(tmp_path):
-    keys = "study.seeds=2", "study.ladder=[2]", "train.learning_rate=0.6", "train.weight_decay=0"
+    keys = "study.seeds=2", "study.ladder=[2]", "study.smallest_effect=0.9"  # so one round tunes
     with study(tmp_path, *keys) as first:
         first.wait_until(lambda: len(finished(tmp_path)) > 1)
     before = finished(tmp_path)

@@ -69,7 +69,9 @@ def test_a_config_file_gives_way_to_the_command_line(tmp_path):
     assert (config.workers, config.sen.rule) == (4, "none")
 
 
-@pytest.mark.parametrize(("text", "message"), [("a: [", "not YAML"), ("", "no keys"), ("sed: 1", "seed")])
+@pytest.mark.parametrize(
+    ("text", "message"), [("a: [", "not YAML"), ("", "no keys"), ("sed: 1", "seed"), ("seed:", "no value")]
+)
 def test_a_faulty_config_file_is_explained(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(UserError, match=message):

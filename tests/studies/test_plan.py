@@ -116,5 +116,6 @@ def test_the_best_config_pays_for_its_flops_and_train_takes_it(phantoms, tmp_pat
 
 def test_a_trial_is_not_stopped_before_it_has_grown_or_just_after(phantoms, tmp_path):
     run = job(phantoms, tmp_path, "train.steps=300")
-    (tmp_path / "edits.jsonl").write_text('{"step": 100, "action": "grow"}\n')
-    assert [may_be_stopped(run, step) for step in (90, 100, 110, 120)] == [False, False, False, True]
+    for grown, stoppable in ((100, [120, 240]), (110, [240]), (30, [60, 120, 240])):
+        (tmp_path / "edits.jsonl").write_text(json.dumps({"step": grown, "action": "grow"}) + "\n")
+        assert [step for step in range(10, 301, 10) if may_be_stopped(run, step)] == stoppable

@@ -82,5 +82,6 @@ def test_a_law_is_fitted_only_where_there_is_one():
     law = scaling_law(sizes, 0.1 + 5 * sizes**-0.5 + noise)
     assert law["exponent"][1] <= 0.5 <= law["exponent"][2] < 0.7
     assert law["floor"][0] == pytest.approx(0.1, abs=0.01)
-    assert scaling_law(sizes, 0.1 + noise) is None
+    flat = np.random.default_rng(1).normal(0.1, 0.002, (40, 18))
+    assert sum(scaling_law(sizes, errors) is not None for errors in flat) <= 3
     assert scaling_law(sizes[:9], 5 * sizes[:9] ** -0.5) is None
