@@ -45,6 +45,7 @@ def measure(job: Job, repeats: int) -> tuple[int, float, float, float]:
                 Edit("projection", "prune", oldest, ""),
             ]
         )
+        run.saver.wait()  # training would go on meanwhile, but the write counts here
         samples.append((time.monotonic() - began, training, peak_memory()))
     return job.architecture.parameters, *map(statistics.median, zip(*samples, strict=True))
 
