@@ -2,7 +2,7 @@
 
 usage: python -m benchmarks.growth SOURCES OUT SIDE LENGTH
 
-SIDE is the images' size in pixels, and LENGTH the share of a default run's steps. A fixed width is trained
+SIDE is the images' size in pixels, and LENGTH multiplies STEPS. A fixed width is trained
 twice, each time with a fully decayed learning rate: for SEN's steps, and for SEN's FLOPs.
 """
 
@@ -17,6 +17,7 @@ from benchmarks.runs import SEEDS, SETS, SideBySide, job_for, packed
 from pnpscale.job import Job
 
 WIDTHS = (1, 2, 4, 8)
+STEPS = {"breast_ultrasound": 558, "nuclei": 518, "pneumonia": 808}  # about half of a default run
 
 Runs = dict[str, list[Future[dict[str, Any]]]]
 
@@ -57,14 +58,15 @@ def main(sources: Path, out: Path, side: int, length: float) -> None:
     sets = {name: packed(sources, out, name, side) for name in SETS}
     with SideBySide() as pool:
 
-        def start(data: Path, arms: dict[str, list[str]]) -> Runs:
-            folder, steps = out / "growth" / data.name, f"train.steps={round(length * trial_job(data).steps)}"
+        def start(name: str, arms: dict[str, list[str]]) -> Runs:
+            data = sets[name]
+            folder, steps = out / "growth" / data.name, f"train.steps={round(length * STEPS[name])}"
             return {arm: pool.seeds(data, folder / arm, steps, *arms[arm]) for arm in arms}
 
-        runs = {name: start(data, same_steps()) for name, data in sets.items()}
+        runs = {name: start(name, same_steps()) for name in sets}
         for name, data in sets.items():
             flops = sum(run.result()["train_flops"] for run in runs[name]["sen"]) / len(SEEDS)
-            runs[name] |= start(data, others(data, flops))
+            runs[name] |= start(name, others(data, flops))
         print("| Set | Arm | Validation | Test ± standard error | Training TFLOP |\n" + "| --- " * 5 + "|")
         for name in sets:
             show(name, runs[name])

@@ -134,7 +134,7 @@ def checked_job(config: TrainConfig, folder: UPath, started: float) -> Job:
 
 def _default_steps(samples: float, task: str, batch_size: int) -> int:
     """Small sets need more passes than large ones, and a mask teaches more per pass than a label."""
-    seen = (800 if task == "segment" else 1600) * math.sqrt(samples)
+    seen = (650 if task == "segment" else 1600) * math.sqrt(samples)
     return math.ceil(max(seen, 10 * samples) / batch_size)
 
 
