@@ -16,7 +16,7 @@ from typing import Any
 from benchmarks.runs import SEEDS, SETS, SideBySide, job_for, packed
 from pnpscale.job import Job
 
-WIDTHS = (1, 2, 4, 8)
+WIDTHS, RATE = (1, 2, 4, 8), "train.learning_rate=0.003"
 STEPS = {"breast_ultrasound": 558, "nuclei": 518, "pneumonia": 808}  # about half of a default run
 
 Runs = dict[str, list[Future[dict[str, Any]]]]
@@ -36,7 +36,7 @@ def same_steps() -> dict[str, list[str]]:
 
 
 def others(data: Path, flops: float) -> dict[str, list[str]]:
-    arms = {"random": ["sen.rule=random"], "sen-eager": ["sen.growth=1", "sen.payoff=0.02"]}
+    arms = {"random": ["sen.rule=random"]}
     for width in WIDTHS:
         job = trial_job(data, *fixed(width))
         steps = round(flops / (job.batch_size * job.architecture.training_flops))
@@ -61,7 +61,7 @@ def main(sources: Path, out: Path, side: int, length: float) -> None:
         def start(name: str, arms: dict[str, list[str]]) -> Runs:
             data = sets[name]
             folder, steps = out / "growth" / data.name, f"train.steps={round(length * STEPS[name])}"
-            return {arm: pool.seeds(data, folder / arm, steps, *arms[arm]) for arm in arms}
+            return {arm: pool.seeds(data, folder / arm, steps, RATE, *arms[arm]) for arm in arms}
 
         runs = {name: start(name, same_steps()) for name in sets}
         for name, data in sets.items():

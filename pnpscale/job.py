@@ -1,7 +1,9 @@
 """A config made ready to run: data opened, defaults filled in, and mistakes found before Ray starts."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from upath import UPath
 
@@ -13,7 +15,7 @@ from pnpscale.data.reader import SplitReader, check_shards
 from pnpscale.data.subset import Subset
 from pnpscale.errors import UserError
 from pnpscale.model.architecture import Architecture
-from pnpscale.record import claim_folder, settings_record
+from pnpscale.record import claim_folder
 from pnpscale.sen.budget import starting_architecture
 from pnpscale.storage import locate
 
@@ -46,12 +48,27 @@ class Job:
     def finished(self) -> bool:
         return (self.folder / "summary.json").exists()
 
+    @property
+    def peak_rate(self) -> float:
+        return self.config.train.learning_rate or (1e-3 if self.task == "segment" else 3e-3)
+
+    def record(self, config: TrainConfig) -> dict[str, Any]:
+        """`config` with what this job has filled in."""
+        record: dict[str, Any] = dataclasses.asdict(config) | {"task": self.task}
+        record["data"]["fingerprint"] = self.dataset.fingerprint
+        record["train"] |= {
+            "steps": self.steps,
+            "batch_size": self.batch_size,
+            "learning_rate": self.peak_rate,
+        }
+        return record
+
     def learning_rate(self, step: int) -> float:
         """Warm-up, stable, decay: groups that are grown late still meet the full rate."""
         train = self.config.train
         rising = (step + 1) / max(train.warmup * self.steps, 1)
         falling = (self.steps - step) / max(train.decay * self.steps, 1)
-        return train.learning_rate * min(rising, 1, falling)
+        return self.peak_rate * min(rising, 1, falling)
 
     def reader(self, split: str, repeats: list[int] | None = None) -> Subset:
         """The samples of a split that this run uses."""
@@ -100,7 +117,7 @@ class Job:
 
 def prepare(config: TrainConfig, started: float) -> Job:
     job = checked_job(config, run_folder(config, "config.yaml"), started)
-    record = settings_record(config, job.dataset.fingerprint, job.task, job.steps, job.batch_size)
+    record = job.record(config)
     record["sen"]["interval"] = job.interval
     claim_folder(job.folder / "config.yaml", record, results=("checkpoints", "model"))
     return job
@@ -134,7 +151,7 @@ def checked_job(config: TrainConfig, folder: UPath, started: float) -> Job:
 
 def _default_steps(samples: float, task: str, batch_size: int) -> int:
     """Small sets need more passes than large ones, and a mask teaches more per pass than a label."""
-    seen = (650 if task == "segment" else 1600) * math.sqrt(samples)
+    seen = (800 if task == "segment" else 1600) * math.sqrt(samples)
     return math.ceil(max(seen, 10 * samples) / batch_size)
 
 

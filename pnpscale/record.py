@@ -1,13 +1,11 @@
 """The settings that a folder's results were made with, so that a resume cannot change what is computed."""
 
-import dataclasses
 from typing import Any
 
 import yaml
 from upath import UPath
 
 from pnpscale.config.schema import flat
-from pnpscale.config.train import TrainConfig
 from pnpscale.errors import UserError
 from pnpscale.storage import write_whole
 
@@ -27,15 +25,6 @@ MAY_CHANGE = (
     "study.hours",
     "study.trials",
 )
-
-
-def settings_record(
-    config: TrainConfig, fingerprint: str, task: str, steps: int, batch_size: int
-) -> dict[str, Any]:
-    record: dict[str, Any] = dataclasses.asdict(config) | {"task": task}
-    record["data"]["fingerprint"] = fingerprint
-    record["train"] |= {"steps": steps, "batch_size": batch_size}
-    return record
 
 
 def claim_folder(path: UPath, record: dict[str, Any], results: tuple[str, ...]) -> None:

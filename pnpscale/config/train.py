@@ -54,7 +54,9 @@ class OptimizationConfig:
     accumulation: int = setting(
         1, "Parts in which each worker takes its share of a batch, to save memory.", least=1
     )
-    learning_rate: float = setting(3e-3, "AdamW's peak learning rate.", between=(0, 1))
+    learning_rate: float | None = setting(
+        None, "AdamW's peak learning rate. Default: 0.003, or 0.001 to segment.", between=(0, 1)
+    )
     weight_decay: float = setting(0.05, "AdamW's weight decay.", least=0)
     warmup: float = setting(0.03, "Share of the steps over which the learning rate rises.", least=0, most=1)
     decay: float = setting(

@@ -74,7 +74,7 @@ class Claim:
             tried = self.tuning.setdefault(arm, {})
             middle = self._best_rate(arm) if tried else 0
             for power in (middle - 1, middle, middle + 1):
-                rate = self.base.config.train.learning_rate * RATE_STEP**power
+                rate = self.base.peak_rate * RATE_STEP**power
                 if power not in tried and abs(power) <= MOST_RATE_STEPS and rate < 1:
                     tried[power] = self._trial(
                         f"{arm}-rate{power:+}", self._tuning_seed, changes | {"train.learning_rate": rate}

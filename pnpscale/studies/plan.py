@@ -9,7 +9,7 @@ from pnpscale.config.study import StudyConfig
 from pnpscale.data.dataset import Label
 from pnpscale.errors import UserError
 from pnpscale.job import Job, checked_job, run_folder
-from pnpscale.record import claim_folder, settings_record
+from pnpscale.record import claim_folder
 from pnpscale.studies.claim import Claim
 from pnpscale.studies.planted import pack_planted
 from pnpscale.studies.search import Search, space_of
@@ -61,6 +61,6 @@ def planned(config: StudyConfig, base: Job, resource: str) -> tuple[Claim | Sear
     if base.steps < usual:
         text += f" A run of train takes {usual:,} steps; raise study.hours for that."
     if not config.run.dry:
-        record = settings_record(config, base.dataset.fingerprint, base.task, base.steps, base.batch_size)
+        record = base.record(config)
         claim_folder(base.folder / RECORD, record, results=("trials",))
     return kind(base, config.study), text

@@ -53,6 +53,7 @@ class Trial:
             "run.report": False,
             "train.steps": self.base.steps,
         }
+        own["train.learning_rate"] = self.base.peak_rate
         own["wandb.group"] = self.base.config.wandb.group or self.base.folder.name
         return changed(self.base.config, own | dict(self.changes))
 
