@@ -41,7 +41,7 @@ def held_out(job: Job, split: str) -> HeldOut:
 def write_results(job: Job, engine: Engine, totals: Totals, layers: dict[str, Any]) -> dict[str, Any]:
     """Returns the summary."""
     config, model = job.config, engine.model
-    splits = {name: held_out(job, name) for name, split in job.dataset.splits.items()}
+    splits = {name: held_out(job, name) for name in job.dataset.splits}
     calibration = splits["calibration"].score(model, with_bins=True, joint=config.band.rule == "joint").units
     band = certify_classes(calibration, config.band)
     familiarity = Familiarity.fit(*(splits[name].traits(model, CASES) for name in ("train", "val")))
