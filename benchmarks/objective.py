@@ -18,7 +18,7 @@ from pnpscale.data.writer import Sample, write_dataset
 from pnpscale.job import PHANTOM_STEPS
 from pnpscale.storage import locate
 
-ENTROPY, BAND = ["loss.kind=entropy"], ["loss.kind=band"]
+ENTROPY, BAND, REGIONS = ["loss.kind=entropy"], ["loss.kind=band"], ["loss.regions=1"]
 # A phantom's label lies in absolute size and contrast, which the default augmentation changes.
 SHIFTED_ONLY = ["augment.rotation=0", "augment.zoom=0", "augment.intensity=0", "augment.flip=true"]
 
@@ -49,9 +49,12 @@ def main(sources: Path, out: Path) -> None:
         if not (folder / "dataset.json").exists():
             make(folder)
     sets = {
-        phantoms: (PHANTOM_STEPS, {"entropy": ENTROPY, "band": BAND, "shifted-only": SHIFTED_ONLY}),
+        phantoms: (
+            PHANTOM_STEPS,
+            {"entropy": ENTROPY, "band": BAND, "regions": REGIONS, "shifted-only": SHIFTED_ONLY},
+        ),
         rare: (600, {"entropy": ENTROPY, "unrepeated": [*ENTROPY, "data.least_share=0"]}),
-        packed(sources, out, "pneumonia", 32): (800, {"entropy": ENTROPY, "band": BAND}),
+        packed(sources, out, "pneumonia", 32): (800, {"entropy": ENTROPY, "band": BAND, "regions": REGIONS}),
     }
     print(
         "| Set | Loss | Validation AUC | Undecided | Youden's J | Undecided on test |\n" + "| --- " * 6 + "|"

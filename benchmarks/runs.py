@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pnpscale.config.cli import parse
+from pnpscale.config.pretrain import PretrainConfig
 from pnpscale.config.train import TrainConfig
 from pnpscale.cores import usable_cores
 from pnpscale.job import Job, prepare
@@ -40,10 +41,10 @@ def command(name: str, *arguments: str) -> None:
     )
 
 
-def saved(path: Path, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def saved(path: Path, measure: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(measure()))
+        path.write_text(json.dumps(measure(*arguments)))
     return json.loads(path.read_text())
 
 
@@ -58,8 +59,21 @@ def whole_command(data: Path, folder: Path, *arguments: str) -> dict[str, Any]:
     return saved(folder / "benchmark.json", measure)
 
 
-def job_for(*arguments: str) -> Job:
-    return prepare(parse("train", TrainConfig, arguments), time.time())
+def table(*headings: str) -> None:
+    print()
+    row(*headings)
+    row(*["---"] * len(headings))
+
+
+def row(*cells: object) -> None:
+    texts = (f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print(f"| {' | '.join(texts)} |", flush=True)
+
+
+def job_for(*arguments: str, command: str = "train") -> Job:
+    return prepare(
+        parse(command, TrainConfig if command == "train" else PretrainConfig, arguments), time.time()
+    )
 
 
 class SideBySide(ProcessPoolExecutor):
@@ -68,10 +82,21 @@ class SideBySide(ProcessPoolExecutor):
     def __init__(self) -> None:
         super().__init__(usable_cores(), multiprocessing.get_context("spawn"), _join_alone)
 
-    def seeds(self, data: Path, folder: Path, *arguments: str) -> list[Future[dict[str, Any]]]:
-        """The summary of each seed's run."""
-        keys = ([f"data.path={data}", f"run.dir={folder}-{seed}", f"seed={seed}"] for seed in SEEDS)
-        return [self.submit(_train, *own, "run.report=false", *arguments) for own in keys]
+    def seeds(
+        self, data: Path, folder: Path, *arguments: str, command: str = "train"
+    ) -> list[Future[dict[str, Any]]]:
+        """The summary of each seed's run. In an argument, {seed} stands for it."""
+        keys = (
+            f"data.path={data}",
+            f"run.dir={folder}-{{seed}}",
+            "seed={seed}",
+            "run.report=false",
+            *arguments,
+        )
+        return [
+            self.submit(_train, command, *(key.replace("{seed}", str(seed)) for key in keys))
+            for seed in SEEDS
+        ]
 
 
 def _join_alone() -> None:
@@ -84,10 +109,10 @@ def _join_alone() -> None:
     _LIFETIME.enter_context(joined(f"file://{folder}/rendezvous", 0, 1, 1, gpu))
 
 
-def _train(*arguments: str) -> dict[str, Any]:
+def _train(command: str, *arguments: str) -> dict[str, Any]:
     from pnpscale.engine.loop import train
 
-    job = job_for(*arguments)
+    job = job_for(*arguments, command=command)
     if not job.finished:
         train(job)
     return json.loads((job.folder / "summary.json").read_text())

@@ -21,7 +21,7 @@ from pnpscale.data.batches import training_batches
 from pnpscale.data.dataset import Dataset, Label
 from pnpscale.data.reader import SplitReader
 from pnpscale.engine.process import reuse_freed_memory
-from pnpscale.model.operator import normalise
+from pnpscale.model.operator import model_inputs
 
 EPOCHS, BATCH = 40, 16
 # Normalisation and peak learning rate, chosen among by the first seed's validation Dice.
@@ -41,12 +41,13 @@ def unet(data: Path, seed: int, norm: str, rate: float) -> dict[str, float]:
     schedule = torch.optim.lr_scheduler.OneCycleLR(adam, rate, total_steps=steps, pct_start=0.05)
 
     def logits(images: torch.Tensor) -> torch.Tensor:
-        return model(normalise(images, pixels).permute(0, 3, 1, 2))
+        return model(model_inputs({"images": images}, pixels)["images"].permute(0, 3, 1, 2))
 
     order = {"batch_size": BATCH, "seed": seed, "slots": slice(None)}
-    for images, masks in training_batches(
+    for batch in training_batches(
         reader, range(steps), **order, augmentation=AugmentConfig(), size=pixels.size, device=device
     ):
+        images, masks = batch["images"], batch["labels"]
         ignored = masks[:, None] == Label.IGNORE
         criterion(logits(images).masked_fill(ignored, -30), (masks[:, None] == Label.P).float()).backward()
         adam.step()
@@ -58,7 +59,7 @@ def unet(data: Path, seed: int, norm: str, rate: float) -> dict[str, float]:
     @torch.no_grad()
     def dice(split: str) -> float:
         cases = SplitReader(dataset, split, with_masks=True).read(np.arange(dataset.splits[split].samples))
-        found = logits(torch.from_numpy(cases.images).to(device) / 255)[:, 0].cpu() >= 0
+        found = logits(torch.from_numpy(cases.inputs["images"]).to(device) / 255)[:, 0].cpu() >= 0
         truth = torch.from_numpy(cases.masks == Label.P)
         sizes = found.sum((1, 2)) + truth.sum((1, 2))
         return (2 * (found & truth).sum((1, 2)) / sizes).nan_to_num(1).mean().item()

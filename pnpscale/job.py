@@ -2,25 +2,35 @@
 
 import dataclasses
 import math
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import torch
 from upath import UPath
 
+from pnpscale import ranks
 from pnpscale.config.paths import new_run_dir
+from pnpscale.config.pretrain import PretrainConfig
 from pnpscale.config.train import KINDS, TrainConfig
+from pnpscale.data.batches import VIEWS, Batch, training_batches
 from pnpscale.data.dataset import Dataset, Label
+from pnpscale.data.order import share
 from pnpscale.data.phantoms import pack_phantoms
 from pnpscale.data.reader import SplitReader, check_shards
 from pnpscale.data.subset import Subset
 from pnpscale.errors import UserError
 from pnpscale.model.architecture import Architecture
+from pnpscale.model.operator import model_inputs
 from pnpscale.record import claim_folder
-from pnpscale.sen.budget import starting_architecture
+from pnpscale.start import Start
 from pnpscale.storage import locate
 
 MAX_INTERVAL = 2000
-PHANTOM_STEPS = 1300
+PHANTOM_STEPS, LEAST_ROW_STEPS = 1300, 200
+BACKBONE_RATE = 2e-4
 
 
 @dataclass(frozen=True)
@@ -34,15 +44,14 @@ class Job:
     interval: int
     started: float  # when the command began, as time.time()
 
+    @cached_property
+    def start(self) -> Start:
+        return Start(self.config, self.dataset, self.task)
+
     @property
     def architecture(self) -> Architecture:
         """The model at step 0."""
-        model, preprocessing = self.config.model, self.dataset.preprocessing
-        size = self.config.data.crop or preprocessing.size
-        empty = Architecture(
-            self.task, size, preprocessing.channels, model.stem_width, model.token_width, model.depth
-        )
-        return starting_architecture(self.config.sen, empty)
+        return self.start.architecture
 
     @property
     def finished(self) -> bool:
@@ -50,12 +59,19 @@ class Job:
 
     @property
     def peak_rate(self) -> float:
-        return self.config.train.learning_rate or (1e-3 if self.task == "segment" else 3e-3)
+        model = self.architecture
+        usual = 3e-3 if self.task == "classify" and model.channels else 1e-3
+        return self.config.train.learning_rate or (
+            BACKBONE_RATE if model.backbone and not model.frozen else usual
+        )
 
     def record(self, config: TrainConfig) -> dict[str, Any]:
         """`config` with what this job has filled in."""
         record: dict[str, Any] = dataclasses.asdict(config) | {"task": self.task}
         record["data"]["fingerprint"] = self.dataset.fingerprint
+        if rows := self.start.preprocessing.rows:  # the same cells may be packed as other kinds or lengths
+            record["data"]["fingerprint"] += f"-{zlib.crc32(repr(rows).encode()):08x}"
+        record["model"]["token_width"] = self.architecture.token_width
         record["train"] |= {
             "steps": self.steps,
             "batch_size": self.batch_size,
@@ -70,20 +86,53 @@ class Job:
         falling = (self.steps - step) / max(train.decay * self.steps, 1)
         return self.peak_rate * min(rising, 1, falling)
 
-    def reader(self, split: str, repeats: list[int] | None = None) -> Subset:
-        """The samples of a split that this run uses."""
+    def reader(self, split: str, repeats: list[int] | None = None, all_cases: bool = False) -> Subset:
+        """The samples of a split that this run uses. Pretraining takes `all_cases`, whatever their labels."""
         data = self.config.data
-        fraction = {"train": data.label_fraction * data.train_fraction, "val": data.label_fraction}.get(
-            split, 1
-        )
-        whole = SplitReader(self.dataset, split, with_masks=self.task == "segment")
+        labelled = 1 if all_cases else data.label_fraction
+        fraction = {"train": labelled * data.train_fraction, "val": labelled}.get(split, 1)
+        whole = SplitReader(self.dataset, split, self.task == "segment", self.start.preprocessing)
         return Subset(
             whole, fraction, data.shuffle_labels and split in ("train", "val"), self.config.seed, repeats
         )
 
+    def batches(self, reader: Subset, steps: range, dtype: torch.dtype) -> Iterator[Batch]:
+        """This rank's share of each step's batch, ready for the model."""
+        augmented = training_batches(
+            reader,
+            steps,
+            batch_size=self.batch_size,
+            seed=self.config.seed,
+            slots=share(self.batch_size, ranks.rank(), ranks.count()),
+            augmentation=self.config.augment,
+            size=self.architecture.size,
+            device=ranks.device(),
+            crops=self._crops,
+        )
+        return (model_inputs(batch, reader.preprocessing, dtype) for batch in augmented)
+
+    @property
+    def _crops(self) -> int | None:
+        """None unless pretraining. A backbone may take no other size, and a row has no crops."""
+        if not isinstance(self.config, PretrainConfig):
+            return None
+        return 0 if self.architecture.backbone or self.architecture.rows else self.config.ssl.crops
+
+    @property
+    def _views(self) -> float:
+        """Of each sample. A crop is taken to cost a quarter of one."""
+        return 1 if self._crops is None else VIEWS + self._crops / 4
+
+    def step_flops(self, model: Architecture) -> int:
+        teacher = VIEWS * model.flops if model.prototypes else 0
+        return round(self.batch_size * (self._views * model.training_flops + teacher))
+
     def samples_at_once(self, workers: int) -> int:
         """The most that one worker passes through the model together."""
         return -(-self.batch_size // (workers * self.config.train.accumulation))
+
+    def views_at_once(self, workers: int) -> int:
+        return math.ceil(self._views * self.samples_at_once(workers))
 
     def next_validation(self, step: int) -> int:
         return min((step // self.interval + 1) * self.interval, self.steps)
@@ -92,10 +141,10 @@ class Job:
     def repeats(self) -> list[int]:
         """How often an epoch shows a sample of each `Label`. In segmentation the Dice loss sees to that."""
         counts, least = self.dataset.splits["train"].labels, self.config.data.least_share
-        if self.task == "segment":
+        if self.task != "classify":
             return [1] * len(Label)
         wanted = least / (1 - least) * max(counts[Label.NOT_P], counts[Label.P])
-        return [max(int(wanted / counts[label]), 1) if label <= Label.P else 1 for label in Label]
+        return [*(max(int(wanted / counts[label]), 1) for label in (Label.NOT_P, Label.P)), 1, 0]
 
     @property
     def prior_shift(self) -> float:
@@ -139,8 +188,7 @@ def checked_job(config: TrainConfig, folder: UPath, started: float) -> Job:
     dataset = Dataset.open(config.data.path) if config.data.path else _phantoms(folder / "phantoms")
     task = config.task or dataset.task
     batch_size = config.train.batch_size or (16 if task == "segment" else 64)
-    samples = dataset.splits["train"].samples * config.data.label_fraction * config.data.train_fraction
-    default_steps = _default_steps(samples, task, batch_size) if config.data.path else PHANTOM_STEPS
+    default_steps = _default_steps(config, dataset, task, batch_size) if config.data.path else PHANTOM_STEPS
     steps = config.train.steps or default_steps
     interval = config.sen.interval or min(math.ceil(steps / config.sen.validations), MAX_INTERVAL)
     job = Job(config, dataset, folder, task, steps, batch_size, interval, started)
@@ -149,10 +197,15 @@ def checked_job(config: TrainConfig, folder: UPath, started: float) -> Job:
     return job
 
 
-def _default_steps(samples: float, task: str, batch_size: int) -> int:
+def _default_steps(config: TrainConfig, dataset: Dataset, task: str, batch_size: int) -> int:
     """Small sets need more passes than large ones, and a mask teaches more per pass than a label."""
-    seen = (800 if task == "segment" else 1600) * math.sqrt(samples)
-    return math.ceil(max(seen, 10 * samples) / batch_size)
+    counts = dataset.splits["train"].labels
+    samples = sum(counts) if task == "pretrain" else sum(counts[: Label.IGNORE]) * config.data.label_fraction
+    samples *= config.data.train_fraction
+    factor = 800 if task == "segment" else 1600
+    if not dataset.preprocessing.channels:  # rows have less augmentation, and are soon learned by heart
+        return max(math.ceil(max(500 * math.sqrt(samples), 10 * samples) / batch_size), LEAST_ROW_STEPS)
+    return math.ceil(max(factor * math.sqrt(samples), 10 * samples) / batch_size)
 
 
 def _phantoms(root: UPath) -> Dataset:
@@ -165,13 +218,27 @@ def _check_data(job: Job) -> None:
     labels = dataset.splits["train"].labels
     if job.task == "segment" and not dataset.has_masks:
         raise UserError(f"{dataset.root} has no masks. Pack it with task=segment.")
-    if not labels[Label.P] or (job.task == "classify" and not labels[Label.NOT_P]):
+    if job.task != "pretrain" and not sum(labels[: Label.IGNORE]):
+        raise UserError(f"{dataset.root} has no labels. Pack it with positive=, or run pretrain on it.")
+    if job.task != "pretrain" and (
+        not labels[Label.P] or (job.task == "classify" and not labels[Label.NOT_P])
+    ):
         raise UserError(
             f"The training split of {dataset.root} has {labels[Label.P]} P and {labels[Label.NOT_P]} not-P "
             "samples. Check positive= and pack it again."
         )
     if not dataset.splits["val"].samples:
         raise UserError(f"{dataset.root} has no val split. Pack it again with more data.")
+
+
+def _check_pretraining(config: PretrainConfig) -> None:
+    if config.sen.utility == "semantic":
+        raise UserError("Semantic utility needs labels. To pretrain, use sen=gradient or sen=fixed.")
+    if config.train.accumulation > 1 and (config.ssl.repulsion or config.ssl.kind == "sigreg"):
+        raise UserError(
+            "Repulsion compares all cases of a batch at once, so train.accumulation must be 1. "
+            "Add workers, or lower train.batch_size."
+        )
 
 
 def _check_settings(job: Job) -> None:
@@ -182,7 +249,17 @@ def _check_settings(job: Job) -> None:
         raise UserError(f"train.batch_size={job.batch_size} must be at least workers × train.accumulation.")
     if unknown := set(config.sen.k_max_by_kind) - set(KINDS):
         raise UserError(f"sen.k_max_by_kind has no kind '{min(unknown)}'. The kinds are {', '.join(KINDS)}.")
+    if config.loss.regions and job.task != "classify":
+        raise UserError("loss.regions is for classification.")
+    if config.freeze and not (config.init or config.model.backbone):
+        raise UserError("freeze=true needs weights to keep: give init= or model.backbone=.")
+    if config.model.backbone_file and not config.model.backbone:
+        raise UserError("model.backbone_file needs the network's name, as in model.backbone=resnet18.")
+    if isinstance(config, PretrainConfig):
+        _check_pretraining(config)
     start = job.architecture
+    if job.start.carried and not (job.folder / "checkpoints").exists():
+        job.start.weights()
     for key, cost, most in (
         ("sen.max_parameters", start.parameters, config.sen.max_parameters),
         ("sen.max_flops", start.flops, config.sen.max_flops),

@@ -1,4 +1,4 @@
-"""python -m pnpscale.pack: a user's images and labels to audited shards."""
+"""python -m pnpscale.pack: a user's cases and labels to audited shards."""
 
 import sys
 

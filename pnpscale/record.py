@@ -21,6 +21,7 @@ MAY_CHANGE = (
     "train.accumulation",
     "train.log_every",
     "sen.max_memory",
+    "model.backbone_file",
     "wandb.",
     "study.hours",
     "study.trials",

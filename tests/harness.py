@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from pnpscale.config.cli import parse
+from pnpscale.config.pretrain import PretrainConfig
 from pnpscale.config.train import SenConfig, TrainConfig
 from pnpscale.engine.process import joined
 from pnpscale.job import prepare
@@ -15,6 +16,7 @@ from pnpscale.model.architecture import Architecture
 from pnpscale.model.operator import Operator, parameter_shapes
 from pnpscale.sen.budget import starting_architecture
 
+ROLES = ("value", "exp_avg", "exp_avg_sq")
 SMALL = [
     "model.stem_width=6",
     "model.token_width=20",
@@ -31,6 +33,7 @@ EAGER = [
     "sen.prune_tolerance=9",
     "sen.interval=4",
 ]
+SHORT = [*EAGER, "train.steps=7", "sen.interval=2"]  # edits at step 4
 _group = None
 
 
@@ -58,8 +61,8 @@ class Ranks:
         futures = [pool.submit(function, *arguments) for pool in self.pools]
         return [future.result(timeout=300) for future in futures]
 
-    def train(self, data, folder, *arguments):
-        self.run(_train, job(data, folder, *arguments))
+    def train(self, data, folder, *arguments, command="train"):
+        self.run(_train, job(data, folder, *arguments, command=command))
         return folder
 
 
@@ -75,12 +78,12 @@ def _train(job):
     train(job)
 
 
-def config(*arguments):
-    return parse("train", TrainConfig, [*SMALL, *arguments])
+def config(*arguments, command="train"):
+    return parse(command, TrainConfig if command == "train" else PretrainConfig, [*SMALL, *arguments])
 
 
-def job(data, folder, *arguments):
-    return prepare(config(f"data.path={data}", f"run.dir={folder}", *arguments), time.time())
+def job(data, folder, *arguments, command="train"):
+    return prepare(config(f"data.path={data}", f"run.dir={folder}", *arguments, command=command), time.time())
 
 
 def architecture(task="classify", size=20, channels=1, **sen):
@@ -101,7 +104,11 @@ def random_batch(shape, count, seed=0):
     generator = torch.Generator().manual_seed(seed)
     images = torch.randn(count, shape.size, shape.size, shape.channels, generator=generator)
     labels = torch.randint(2, images.shape[: 1 if shape.task == "classify" else 3], generator=generator)
-    return images, labels.byte()
+    return {"images": images, "labels": labels.byte()}
+
+
+def part(batch, rows):
+    return {name: tensor[rows] for name, tensor in batch.items()}
 
 
 def lines(path):

@@ -21,7 +21,7 @@ STORED = Path(__file__).parent / "stored"
 def test_a_stored_model_gives_its_stored_scores_on_stored_data(run):
     dataset = Dataset.open(STORED / "1/data")
     check_shards(dataset)
-    images = SplitReader(dataset, "val", with_masks=True).read(np.arange(4)).images
+    images = SplitReader(dataset, "val", with_masks=True).read(np.arange(4)).inputs["images"]
     scores = [answer.probability for answer in pnpscale.load(STORED / run / "model").predict(images)]
     assert scores == pytest.approx(json.loads((STORED / run / "scores.json").read_text()), abs=1e-5)
     reasons = [answer.reason for answer in pnpscale.load(STORED / run).predict([*images, 0 * images[0]])]

@@ -14,14 +14,16 @@ NOTES = Path(os.environ["SABOTEUR_NOTES"])
 step = 0
 
 
-def record_samples(loop) -> None:
-    batches = loop.training_batches
+def record_samples(job) -> None:
+    batches = job.training_batches
 
     def recorded(reader, steps, **settings):
         global step
         asked = []
 
         class Reader:
+            preprocessing = reader.preprocessing
+
             def __len__(self):
                 return len(reader)
 
@@ -35,7 +37,7 @@ def record_samples(loop) -> None:
                 file.write(json.dumps(line) + "\n")
             yield batch
 
-    loop.training_batches = recorded
+    job.training_batches = recorded
 
 
 def running() -> list[str]:
@@ -50,9 +52,9 @@ def running() -> list[str]:
 
 
 def watch() -> None:
-    while not hasattr(loop := sys.modules.get("pnpscale.engine.loop"), "train"):
+    while not hasattr(sys.modules.get("pnpscale.engine.loop"), "train"):
         time.sleep(0.1)
-    record_samples(loop)
+    record_samples(sys.modules["pnpscale.job"])
     sightings = 0
     while True:
         time.sleep(0.02)

@@ -53,6 +53,11 @@ def auc(negatives: ClassScores, positives: ClassScores) -> float | None:
     return float(np.average(_share_below(negatives, positives.scores), weights=positives.weights))
 
 
+def plain_auc(scores: np.ndarray, positive: np.ndarray) -> float:
+    """Of cases that weigh alike, among which both classes occur."""
+    return auc(ClassScores.of(scores[~positive]), ClassScores.of(scores[positive])) or 0.0
+
+
 def auc_estimate(probabilities: np.ndarray, tally: Tally) -> Estimate | None:
     """For a classifier, with DeLong's variance summed within groups."""
     members = tally.sizes.T > 0

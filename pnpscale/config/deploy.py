@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pnpscale.config.band import BandConfig
+from pnpscale.config.pack import decimal_mark
 from pnpscale.config.schema import REQUIRED, section, setting
 
 SPLIT_CHOICES = ("train", "val", "calibration", "test", "all")
@@ -24,14 +25,17 @@ class PackedData:
 
 @dataclass
 class PredictConfig:
-    """Answer P, not-P or undecided for every image, in out/predictions.csv.
+    """Answer P, not-P or undecided for every image or table row, in out/predictions.csv.
 
     A segmentation model also writes out/masks/, where 255 is P, 0 is not-P and 128 is undecided.
     """
 
     model: str = _model()
-    source: str = setting(REQUIRED, "A folder, which is searched recursively, a zip file, or one image.")
+    source: str = setting(
+        REQUIRED, "A folder, which is searched recursively, a zip file, one image, or a table."
+    )
     out: str = setting("predictions", "The folder to write to.")
+    decimal: str | None = decimal_mark()
     device: str = _device()
 
 

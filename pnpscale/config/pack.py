@@ -1,18 +1,23 @@
 """The settings of `pack`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from pnpscale.config.schema import REQUIRED, setting
 
 
+def decimal_mark() -> Any:
+    return setting(None, "The table's decimal mark, if its numbers leave that open.", choices=(".", ","))
+
+
 @dataclass
 class PackConfig:
-    """Check labelled images, split them without leakage, and write the shards that train reads."""
+    """Check images or table rows, split them without leakage, and write the shards that train reads."""
 
     source: str = setting(
         REQUIRED,
         "A folder, zip or URL with class folders, images and a label table, images and masks, or "
-        "WebDataset shards; or a MedMNIST .npz file.",
+        "WebDataset shards; a MedMNIST .npz file; or a CSV, TSV or Parquet table with a row per case.",
     )
     out: str = setting(REQUIRED, "The folder or URL to write: new, empty, or an earlier pack to replace.")
     task: str = setting("classify", "One label per image, or per pixel.", choices=("classify", "segment"))
@@ -36,8 +41,17 @@ class PackConfig:
         "labels=none packs the images without labels.",
     )
     label_column: str | None = setting(None, "The table's column of labels, if that is not evident.")
-    id_column: str | None = setting(None, "The table's column of file names, if that is not evident.")
+    id_column: str | None = setting(None, "The table's column of file names or ids, if that is not evident.")
     split_column: str | None = setting(None, "The table's column of splits; by default one named split.")
+    text_column: list[str] = setting([], "The columns of free text. By default, those that plainly are.")
+    image_column: str | None = setting(
+        None, "The column with each row's image, as a path from the table's folder."
+    )
+    columns: list[str] = setting([], "The fields to learn from. By default all but the label and ids.")
+    exclude: list[str] = setting([], "Columns to leave out.")
+    categorical: list[str] = setting([], "Columns whose numbers are codes, not amounts.")
+    text_length: int = setting(256, "Texts are cut after this many subwords.", least=1, most=8192)
+    decimal: str | None = decimal_mark()
     mask_name: str | None = setting(
         None, "The folder name or name suffix that marks masks, if it is not a usual one such as mask or gt."
     )

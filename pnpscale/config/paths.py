@@ -9,7 +9,7 @@ from pnpscale.config.schema import assign, settings
 from pnpscale.errors import UserError
 from pnpscale.storage import is_local, locate
 
-INPUTS, OUTPUTS = ("data.path", "model", "source"), ("out", "run.dir")
+INPUTS, OUTPUTS = ("data.path", "model", "source", "init", "model.backbone_file"), ("out", "run.dir")
 
 
 def in_job() -> bool:

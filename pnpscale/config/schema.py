@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from omegaconf import MISSING
@@ -27,7 +27,7 @@ def setting(
     return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
 
 
-def section(schema: type) -> Any:
+def section(schema: Callable[[], Any]) -> Any:
     return dataclasses.field(default_factory=schema)
 
 

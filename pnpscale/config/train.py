@@ -55,7 +55,9 @@ class OptimizationConfig:
         1, "Parts in which each worker takes its share of a batch, to save memory.", least=1
     )
     learning_rate: float | None = setting(
-        None, "AdamW's peak learning rate. Default: 0.003, or 0.001 to segment.", between=(0, 1)
+        None,
+        "AdamW's peak learning rate. Default: 0.003 to classify images; see docs/training.md.",
+        between=(0, 1),
     )
     weight_decay: float = setting(0.05, "AdamW's weight decay.", least=0)
     warmup: float = setting(0.03, "Share of the steps over which the learning rate rises.", least=0, most=1)
@@ -74,6 +76,13 @@ class AugmentConfig:
         0.4, "Largest change of contrast; midtones and brightness follow.", least=0, most=0.8
     )
     flip: bool = setting(False, "Mirror half of the images. Wrong where left and right matter to the label.")
+    dropout: float = setting(
+        0.25, "The share of a row's fields and words that are hidden.", least=0, most=0.9
+    )
+    noise: float = setting(0.75, "Largest change of a row's numbers, in their deviations.", least=0)
+    modality_dropout: float = setting(
+        0.2, "For mixed inputs, the share of cases that lose one modality.", least=0, most=1
+    )
 
 
 @dataclass
@@ -81,8 +90,14 @@ class ModelConfig:
     stem_width: int = setting(
         16, "Width after the first tokenizer stage. Each later stage doubles it.", least=2
     )
-    token_width: int = setting(128, "Width of a token, and the limit of that doubling.", least=4)
+    token_width: int | None = setting(
+        None, "Width of a token, and the limit of that doubling. Default: 128, or 64 without images.", least=4
+    )
     depth: int = setting(2, "The most GMLP-attention blocks, K, that the model may grow.", least=1)
+    backbone: str | None = setting(
+        None, "A pretrained timm network to use as the tokenizer, such as resnet18.a1_in1k."
+    )
+    backbone_file: str | None = setting(None, "A file with that network's weights. Default: download them.")
 
 
 @dataclass
@@ -143,6 +158,11 @@ class LossConfig:
         choices=("entropy", "band"),
     )
     band_mass: float = setting(0.25, "For loss.kind=band, the weight of the undecided share.", least=0)
+    regions: float = setting(
+        0.0,
+        "The weight of a term that pushes P and not-P features apart, with ambiguous ones between.",
+        least=0,
+    )
 
 
 @dataclass
@@ -164,6 +184,8 @@ class TrainConfig:
     task: str | None = setting(
         None, "Default: what the data was packed for.", choices=("classify", "segment")
     )
+    init: str | None = setting(None, "A finished run of pretrain or train, whose weights to start from.")
+    freeze: bool = setting(False, "Keep the weights from init or model.backbone as they are, except a head.")
     workers: int = setting(1, "Training processes. Each takes one GPU, or a share of the cores.", least=1)
     device: str = setting("auto", "auto takes GPUs where there are any.", choices=("auto", "cpu", "cuda"))
     precision: str = setting(

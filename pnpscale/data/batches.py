@@ -10,9 +10,20 @@ from torch import Tensor
 from pnpscale.config.train import AugmentConfig
 from pnpscale.data.augment import DRAWS, augment
 from pnpscale.data.dataset import Label
+from pnpscale.data.modalities import augment_rows
 from pnpscale.data.order import share, training_samples
 from pnpscale.data.reader import Arrays, SplitReader
 from pnpscale.data.subset import Subset
+
+# Tensors with a row per case. Which are there depends on the data:
+#   images    height × width × channels, on the 0-1 scale
+#   symbols   an id per field and subword, or 0 for padding; see data/encoding.py
+#   values    a number for each of those
+#   pictured  beside both images and symbols: whether the case has an image
+#   labels    a `Label`, or a mask of them
+#   crops     in pretraining, small views of the image. There, all inputs have an axis of views second.
+Batch = dict[str, Tensor]
+VIEWS = 2  # of each case in pretraining, besides the crops
 
 
 def training_batches(
@@ -25,15 +36,35 @@ def training_batches(
     augmentation: AugmentConfig,
     size: int,
     device: torch.device,
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each step, the augmented images (0-1 scale) and the labels or masks in `slots` of its batch."""
+    crops: int | None = None,
+) -> Iterator[Batch]:
+    """For each step, the augmented cases in `slots` of its batch. Giving `crops` makes views, to pretrain."""
     samples = (training_samples(len(reader), batch_size, seed, step)[slots] for step in steps)
+    rows = reader.preprocessing.rows
+
+    def view(batch: Batch, side: int, random: np.random.Generator) -> Batch:
+        def draws(count: int) -> Tensor:
+            return _move(random.uniform(-1, 1, (batch_size, count)).astype(np.float32)[slots], device)
+
+        changed = dict(batch)
+        if "images" in batch:
+            masks = batch["labels"] if batch["labels"].ndim > 1 else None
+            changed["images"], masks = augment(batch["images"], masks, draws(DRAWS), augmentation, side)
+            changed["labels"] = batch["labels"] if masks is None else masks
+        if rows:
+            changed = augment_rows(changed, rows, draws, augmentation)
+        return changed
+
     for step, arrays in zip(steps, reader.stream(samples), strict=True):
-        draws = np.random.default_rng([seed, step, 1]).uniform(-1, 1, (batch_size, DRAWS)).astype(np.float32)
-        images, labels = _tensors(arrays, device)
-        masks = None if arrays.masks is None else labels
-        images, masks = augment(images, masks, _move(draws[slots], device), augmentation, size)
-        yield images, labels if masks is None else masks
+        batch, random = _tensors(arrays, device), np.random.default_rng([seed, step, 1])
+        if crops is None:
+            yield view(batch, size, random)
+            continue
+        views = [view(batch, size, random) for _ in range(VIEWS)]
+        stacked = {name: torch.stack([each[name] for each in views], 1) for name in arrays.inputs}
+        if small := [view(batch, size // 2, random)["images"] for _ in range(crops)]:
+            stacked["crops"] = torch.stack(small, 1)
+        yield stacked
 
 
 def evaluation_batches(
@@ -44,11 +75,11 @@ def evaluation_batches(
     rank: int,
     ranks: int,
     device: torch.device,
-) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
-    """Sample numbers, images and labels. Over all ranks, each sample comes once.
+) -> Iterator[tuple[np.ndarray, Batch]]:
+    """Sample numbers and their cases. Over all ranks, each sample comes once.
 
     Every rank gets the same number of batches, as ZeRO stage 3 needs. Where it has no sample left, a batch
-    has no numbers and holds one image whose labels are IGNORE.
+    has no numbers and holds one case whose labels are IGNORE.
     """
     count = -(-len(samples) // (batch_size * ranks))
     mine = samples[share(len(samples), rank, ranks)]
@@ -56,13 +87,28 @@ def evaluation_batches(
     for numbers, arrays in zip(
         batches, reader.stream(n if len(n) else samples[:1] for n in to_read), strict=True
     ):
-        images, labels = _tensors(arrays, device)
-        yield numbers, images / 255, labels if len(numbers) else torch.full_like(labels, Label.IGNORE)
+        batch = on_unit_scale(_tensors(arrays, device))
+        yield (
+            numbers,
+            batch if len(numbers) else batch | {"labels": torch.full_like(batch["labels"], Label.IGNORE)},
+        )
 
 
-def _tensors(arrays: Arrays, device: torch.device) -> tuple[Tensor, Tensor]:
-    return _move(arrays.images, device), _move(
-        arrays.labels if arrays.masks is None else arrays.masks, device
+def as_batch(inputs: dict[str, np.ndarray], device: torch.device) -> Batch:
+    """Without the padding that all of the cases have."""
+    if "symbols" in inputs:
+        used = np.flatnonzero(inputs["symbols"].any(0)).max(initial=0) + 1
+        inputs = inputs | {name: inputs[name][:, :used].copy() for name in ("symbols", "values")}
+    return {name: _move(array, device) for name, array in inputs.items()}
+
+
+def on_unit_scale(batch: Batch) -> Batch:
+    return batch | ({"images": batch["images"] / 255} if "images" in batch else {})
+
+
+def _tensors(arrays: Arrays, device: torch.device) -> Batch:
+    return as_batch(
+        arrays.inputs | {"labels": arrays.labels if arrays.masks is None else arrays.masks}, device
     )
 
 

@@ -4,21 +4,22 @@ import re
 from collections import defaultdict
 
 from pnpscale.config.pack import PackConfig
+from pnpscale.data.delimited import MISSING, column_key
 from pnpscale.data.items import Findings, Item, some, split_named
 from pnpscale.data.labels import label_key
-from pnpscale.data.tables import SPLIT_COLUMNS, column_key
+from pnpscale.data.tables import SPLIT_COLUMNS
 from pnpscale.errors import UserError
 
 Rows = list[tuple[Item, dict[str, str]]]
 
-_LABEL_COLUMNS = ("label", "labels", "class", "cls", "target")
-_PATIENT_COLUMN = re.compile(
+LABEL_COLUMNS = ("label", "labels", "class", "cls", "target")
+PATIENT_COLUMN = re.compile(
     r"(patient|subject|person|participant|case|lesion)_?(id|no|number)|patient|subject"
 )
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
 
 
-def classes_from_rows(items: list[Item], rows: Rows, config: PackConfig, findings: Findings) -> None:
+def classes_from_rows(items: list[Item], rows: Rows, config: PackConfig, findings: Findings) -> str:
+    """Like the next two, returns the column that it used."""
     column = _label_column(rows, config)
     findings.note(f"Labels come from the column '{column}'.")
     cells = _cells(rows, column, findings)
@@ -31,15 +32,16 @@ def classes_from_rows(items: list[Item], rows: Rows, config: PackConfig, finding
             item.category = next((parts[key] for key in named if several and key in parts), cells[item])
         else:
             findings.problems.append((item.name, f"it has no label in the column '{column}'"))
+    return column
 
 
-def splits_from_rows(rows: Rows, config: PackConfig, findings: Findings) -> None:
+def splits_from_rows(rows: Rows, config: PackConfig, findings: Findings) -> str:
     if config.split_column:
         column = _existing(rows, "split_column", config.split_column)
     else:
         named = (key for key in SPLIT_COLUMNS if any(split_named(row.get(key, "")) for _, row in rows))
         if not (column := next(named, "")):
-            return
+            return ""
     findings.note(f"Splits come from the column '{column}'.")
     for item, cell in _cells(rows, column, findings).items():
         item.split = split_named(cell)
@@ -47,17 +49,18 @@ def splits_from_rows(rows: Rows, config: PackConfig, findings: Findings) -> None
             findings.problems.append(
                 (item.name, f"its split '{cell}' is not train, val, calibration or test")
             )
+    return column
 
 
-def patients_from_rows(rows: Rows, group: str | None, findings: Findings) -> bool:
-    """False if `group` is no column or, without `group`, no column plainly holds patients."""
+def patients_from_rows(rows: Rows, group: str | None, findings: Findings) -> str:
+    """Nothing if `group` is no column or, without `group`, no column plainly holds patients."""
     fitting = (
         key
         for key in _columns(rows)
-        if (key == column_key(group) if group else _PATIENT_COLUMN.fullmatch(key))
+        if (key == column_key(group) if group else PATIENT_COLUMN.fullmatch(key))
     )
     if not (column := max(fitting, key=lambda key: "lesion" not in key and "case" not in key, default=None)):
-        return False
+        return ""
     cells = _cells(rows, column, findings)
     for item, cell in cells.items():
         item.patient = label_key(cell)
@@ -66,14 +69,14 @@ def patients_from_rows(rows: Rows, group: str | None, findings: Findings) -> boo
     )
     if missing := {item.name for item, _ in rows if item not in cells}:
         findings.warn(f"These have no '{column}', so each counts as a patient of its own: {some(missing)}.")
-    return True
+    return column
 
 
 def _label_column(rows: Rows, config: PackConfig) -> str:
     if config.label_column:
         return _existing(rows, "label_column", config.label_column)
     columns = [key for key in _columns(rows) if key not in (*SPLIT_COLUMNS, column_key(config.group or ""))]
-    if usual := [key for key in _LABEL_COLUMNS if key in columns]:
+    if usual := [key for key in LABEL_COLUMNS if key in columns]:
         columns = usual
     wanted = set(map(label_key, config.positive))
     fitting = [key for key in columns if wanted <= {label_key(row.get(key, "")) for _, row in rows}]
@@ -100,7 +103,7 @@ def _cells(rows: Rows, column: str, findings: Findings) -> dict[Item, str]:
     """Each item's one value. Rows that disagree are a problem."""
     values: dict[Item, dict[str, str]] = defaultdict(dict)
     for item, row in rows:
-        if (key := label_key(row.get(column, ""))) not in _MISSING:
+        if (key := label_key(row.get(column, ""))) not in MISSING:
             values[item][key] = row[column]
     for item, found in values.items():
         if len(found) > 1:

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from upath import UPath
 
+from pnpscale.data.encoding import RowEncoding
 from pnpscale.errors import UserError
-from pnpscale.storage import Location, locate, read_manifest, write_json
+from pnpscale.storage import Location, locate, read_manifest, write_manifest
 
-FORMAT = 1
+FORMAT = 2
 SPLITS = ("train", "val", "calibration", "test")
 
 
@@ -43,6 +44,7 @@ INDEX = np.dtype(
         ("group", "<u4"),
     ]
 )
+ROW_INDEX = np.dtype([*INDEX.descr, ("row", MEMBER)])  # where samples have fields or text
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,24 @@ class Preprocessing:
     """All that is needed to turn a file into the model's input."""
 
     size: int
-    channels: int
+    channels: int  # 0 without images
     mean: list[float]  # per channel, on the 0-1 scale, over the training split
     std: list[float]
+    rows: RowEncoding | None = None
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Preprocessing":
+        rows = RowEncoding.from_json(saved["rows"]) if saved.get("rows") else None
+        return dataclasses.replace(cls(**saved), rows=rows)
+
+    @property
+    def modalities(self) -> list[str]:
+        has = {
+            "image": self.channels,
+            "fields": self.rows and self.rows.fields,
+            "text": self.rows and self.rows.texts,
+        }
+        return [name for name, found in has.items() if found]
 
 
 @dataclass(frozen=True)
@@ -89,7 +106,7 @@ class Dataset:
         root = locate(location)
         manifest = read_manifest(root / "dataset.json", "a data set written by pnpscale.pack", FORMAT)
         try:
-            manifest["preprocessing"] = Preprocessing(**manifest["preprocessing"])
+            manifest["preprocessing"] = Preprocessing.from_json(manifest["preprocessing"])
             manifest["splits"] = {
                 name: Split([Shard(**shard) for shard in split["shards"]], split["labels"])
                 for name, split in manifest["splits"].items()
@@ -102,7 +119,7 @@ class Dataset:
         """Write `dataset.json`, which marks the folder as complete."""
         manifest = dataclasses.asdict(dataclasses.replace(self, root=None))  # type: ignore[arg-type]
         del manifest["root"]
-        write_json(self.root / "dataset.json", {"format": FORMAT, **manifest})
+        write_manifest(self.root / "dataset.json", FORMAT, manifest)
 
     def shard_paths(self, split: str) -> list[UPath]:
         names = (shard.name for shard in self.splits[split].shards)
@@ -114,7 +131,7 @@ class Dataset:
             index = np.load(io.BytesIO(path.read_bytes()), allow_pickle=False)
         except (FileNotFoundError, ValueError, EOFError):
             raise UserError(f"{path} is missing or damaged. Restore it or pack again.") from None
-        if index.dtype != INDEX:
+        if index.dtype != (ROW_INDEX if self.preprocessing.rows else INDEX):
             raise UserError(f"{path} is not an index in this release's layout. Pack again.")
         return index
 

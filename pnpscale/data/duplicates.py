@@ -24,15 +24,18 @@ _SKETCH_SIDE, _SKETCH_SLACK = 16, 0.04
 _LEAF, _TREES = 512, 12
 
 
-def mark_duplicates(items: list[Item], scan: Scan, findings: Findings) -> None:
+def mark_duplicates(items: list[Item], scan: Scan) -> None:
     thumbnails, digests = (
         [scan.thumbnails[item] for item in items],
         [scan.facts[item].digest for item in items],
     )
     for item, picture, look in zip(items, *find_duplicates(thumbnails, digests), strict=True):
         item.picture, item.look = int(picture), int(look)
+
+
+def report_duplicates(items: list[Item], findings: Findings) -> None:
     if sets := duplicate_sets(items):
-        findings.note(f"{sum(map(len, sets))} images are duplicates, in {len(sets)} sets.")
+        findings.note(f"{sum(map(len, sets))} {findings.noun} are duplicates, in {len(sets)} sets.")
     if conflicts := list(filter(has_conflict, sets)):
         examples = some((" = ".join(item.name for item in members[:3]) for members in conflicts), 3)
         findings.warn(f"Labels conflict within {len(conflicts)} sets of duplicates: {examples}.")

@@ -12,10 +12,10 @@ from typing import IO
 import numpy as np
 
 from pnpscale.data.dataset import INDEX, Shard
+from pnpscale.data.delimited import column_key
 from pnpscale.data.files import IMAGE_SUFFIXES, SourceFile, is_litter
 from pnpscale.data.items import Findings, Item, split_named
 from pnpscale.data.pairing import is_mask_word
-from pnpscale.data.tables import column_key
 from pnpscale.errors import UserError
 
 _TEXT_FIELDS = ("cls", "cls2", "class", "label", "txt", "json")  # no other member is ever parsed

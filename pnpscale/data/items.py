@@ -1,4 +1,4 @@
-"""What `pack` knows about each image, and what it has to tell the user."""
+"""What `pack` knows about each case, and what it has to tell the user."""
 
 import re
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from pnpscale.data.dataset import Label
+from pnpscale.data.encoding import Cells
 from pnpscale.data.files import SourceFile
 from pnpscale.errors import UserError
 
@@ -24,12 +25,13 @@ LABEL_NAMES = {Label.NOT_P: "not-P", Label.P: "P", Label.AMBIGUOUS: "ambiguous",
 @dataclass(eq=False)
 class Item:
     name: str
-    image: SourceFile | np.ndarray
+    image: SourceFile | np.ndarray | None
     masks: list[SourceFile] = field(default_factory=list)
     category: str | None = None  # the user's class or grade
     patient: str | None = None
     split: str | None = None
     label: Label = Label.IGNORE
+    row: Cells | None = None
     record: tuple[int, int, int] | None = None  # its offset, size and CRC in a foreign shard
     picture: int = 0  # shared with its exact and near duplicates
     look: int = 0  # shared with similar images
@@ -38,6 +40,7 @@ class Item:
 
 @dataclass
 class Findings:
+    noun: str = "images"  # or rows
     notes: list[str] = field(default_factory=list)  # what was decided for the user
     warnings: list[str] = field(default_factory=list)
     problems: list[tuple[str, str]] = field(default_factory=list)  # a file, and why it cannot be packed
@@ -55,16 +58,19 @@ class Findings:
         """Stop with all the problems at once, or return the items that have none."""
         if not self.problems:
             return items
-        bad = {name for name, _ in self.problems}
+        bad, things = {name for name, _ in self.problems}, self.noun.replace("images", "files")
         if not skip or all(item.name in bad for item in items):
             lines = [f"  {name}: {reason}" for name, reason in sorted(self.problems)[:_SHOWN_PROBLEMS]]
             if len(self.problems) > len(lines):
                 lines.append(f"  and {len(self.problems) - len(lines)} more")
             raise UserError(
-                "\n".join(["Nothing was packed, because of these files:", *lines])
+                "\n".join([f"Nothing was packed, because of these {things}:", *lines])
                 + "\nPut them right, or add skip_bad=true to leave them out and list them in left_out.csv."
             )
-        self.warn(f"Files with problems were left out; left_out.csv lists all {len(bad)}: {some(bad)}.")
+        self.warn(
+            f"{things.capitalize()} with problems were left out; left_out.csv lists all "
+            f"{len(bad)}: {some(bad)}."
+        )
         self.left_out += sorted(self.problems)
         return [item for item in items if item.name not in bad]
 

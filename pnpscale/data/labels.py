@@ -54,7 +54,7 @@ def assign_labels(items: list[Item], config: PackConfig, findings: Findings) -> 
     if not config.positive:
         raise UserError(
             f"Say which of the classes mean P, as in positive={min(classes.values())}. The classes are: "
-            f"{found}. To pack the images without labels, give labels=none."
+            f"{found}. To pack without labels, give labels=none."
         )
     meanings = dict.fromkeys(_UNLABELLED_FOLDERS, Label.IGNORE)
     named: set[str] = set()

@@ -10,15 +10,18 @@ from upath import UPath
 
 from pnpscale.config.pack import PackConfig
 from pnpscale.data.dataset import SPLITS, Dataset, Label
-from pnpscale.data.duplicates import mark_duplicates
+from pnpscale.data.duplicates import mark_duplicates, report_duplicates
+from pnpscale.data.encoding import RowEncoding
 from pnpscale.data.foreign import index_split
 from pnpscale.data.images import with_channels
 from pnpscale.data.items import LABEL_NAMES, Findings, Item
+from pnpscale.data.kinds import column_aucs
 from pnpscale.data.masks import MaskEncoding, decide_encoding
 from pnpscale.data.output import check_output, publish, staging
+from pnpscale.data.rows import Schema, case_tables, find_rows, fit_encoding, mark_repeats
 from pnpscale.data.scan import Mapper, Scan, Spool, load_mask, parallel, scan_images
 from pnpscale.data.shortcut import probe_shortcut
-from pnpscale.data.sources import find_items
+from pnpscale.data.sources import find_items, source_files
 from pnpscale.data.splits import leave_out_leaks, make_splits
 from pnpscale.data.writer import PixelStatistics, Sample, write_dataset, write_indexes
 from pnpscale.errors import UserError
@@ -32,29 +35,33 @@ def pack(config: PackConfig) -> Dataset:
     out, findings = locate(config.out), Findings()
     with reaching(out), tempfile.TemporaryFile() as spool:
         check_output(out)
-        found = find_items(config, findings)
-        scan = Scan(Spool(spool), Spool(spool), Spool(spool))
-        with parallel(found, config.workers) as mapper:
-            scan_images(found, config.size, mapper, scan, findings)
-            found = findings.settle_problems(found, config.skip_bad)
-            encoding = (
-                _load_masks(found, config, mapper, scan, findings) if config.task == "segment" else None
-            )
-        mark_duplicates(found, scan, findings)
+        files, scan = source_files(config), Scan(Spool(spool), Spool(spool), Spool(spool))
+        if tables := case_tables(files, config):
+            found, schema = find_rows(tables, files, config, findings)
+        else:
+            found, schema = find_items(files, config, findings), Schema({}, None)
+        found, masks = _read(found, config, scan, findings)
         items = leave_out_leaks(found, findings)
         make_splits(items, config, findings)
-        channels = config.channels or _choose_channels(items, scan, findings)
-        auc = probe_shortcut(items, scan.pixels, findings) if config.task == "classify" else None
+        pictured = [item for item in items if item.image is not None]
+        if pictured and all(item.split != "train" for item in pictured):
+            raise UserError("No training case has an image. Leave that column out with exclude=.")
+        channels = config.channels or _choose_channels(pictured, scan, findings)
+        auc = probe_shortcut(pictured, scan.pixels, findings) if config.task == "classify" else None
+        encoding, aucs = (
+            fit_encoding(items, schema, config, findings),
+            column_aucs(items, schema.kinds, findings),
+        )
         with staging(out) as folder:
             if items[0].record:
-                dataset, keys = _index(folder, items, scan, channels, config, encoding)
+                dataset, keys = _index(folder, items, scan, channels, config, masks)
             else:
-                dataset, keys = _write(folder, items, scan, channels, config)
+                dataset, keys = _write(folder, items, scan, channels, config, encoding)
             rows = ((key, item.name, item.split, int(item.label), item.group) for item, key in keys.items())
             write_csv(folder / "samples.csv", ("key", "source", "split", "label", "group"), rows)
             write_csv(folder / "left_out.csv", ("source", "reason"), findings.left_out)
             write_whole(
-                folder / "audit.html", audit_page(dataset, found, items, scan, findings, auc).encode()
+                folder / "audit.html", audit_page(dataset, found, items, scan, findings, auc, aucs).encode()
             )
             dataset = publish(dataset, out)
     for name, split in dataset.splits.items():
@@ -62,8 +69,24 @@ def pack(config: PackConfig) -> Dataset:
             f"{count} {LABEL_NAMES[Label(at)]}" for at, count in enumerate(split.labels) if count
         )
         print(f"{name:<12}{split.samples:>8}  {counts}")
-    print(f"Packed {len(items)} images into {out}. Look at {out / 'audit.html'} before training.")
+    print(f"Packed {len(items)} {findings.noun} into {out}. Look at {out / 'audit.html'} before training.")
     return dataset
+
+
+def _read(
+    found: list[Item], config: PackConfig, scan: Scan, findings: Findings
+) -> tuple[list[Item], MaskEncoding | None]:
+    """The items without problems, with their duplicates marked."""
+    pictured = [item for item in found if item.image is not None]
+    with parallel(pictured, config.workers) as mapper:
+        scan_images(pictured, config.size, mapper, scan, findings)
+        found = findings.settle_problems(found, config.skip_bad)
+        masks = _load_masks(found, config, mapper, scan, findings) if config.task == "segment" else None
+    if pictured := [item for item in found if item.image is not None]:
+        mark_duplicates(pictured, scan)
+    mark_repeats([item for item in found if item.image is None], len(pictured))
+    report_duplicates(found, findings)
+    return found, masks
 
 
 def _load_masks(
@@ -94,11 +117,14 @@ def _choose_channels(items: list[Item], scan: Scan, findings: Findings) -> int:
     return channels
 
 
-def _samples(keys: dict[Item, str], split: str, scan: Scan, channels: int) -> Iterator[Sample]:
+def _samples(
+    keys: dict[Item, str], split: str, scan: Scan, channels: int, with_rows: bool = False
+) -> Iterator[Sample]:
     for item, key in keys.items():
         if item.split == split:
             mask = scan.masks[item] if item.masks else None
-            yield Sample(key, with_channels(scan.pixels[item], channels), item.label, item.group, mask)
+            image = None if item.image is None else with_channels(scan.pixels[item], channels)
+            yield Sample(key, image, item.label, item.group, mask, item.row if with_rows else None)
 
 
 def _keys(items: list[Item]) -> dict[Item, str]:
@@ -107,11 +133,16 @@ def _keys(items: list[Item]) -> dict[Item, str]:
 
 
 def _write(
-    folder: UPath, items: list[Item], scan: Scan, channels: int, config: PackConfig
+    folder: UPath,
+    items: list[Item],
+    scan: Scan,
+    channels: int,
+    config: PackConfig,
+    encoding: RowEncoding | None,
 ) -> tuple[Dataset, dict[Item, str]]:
     keys = _keys([items[place] for place in np.random.default_rng(config.seed).permutation(len(items))])
-    splits = {split: _samples(keys, split, scan, channels) for split in SPLITS}
-    return write_dataset(folder, config.task, config.positive, splits), keys
+    splits = {split: _samples(keys, split, scan, channels, bool(encoding)) for split in SPLITS}
+    return write_dataset(folder, config.task, config.positive, splits, encoding=encoding), keys
 
 
 def _index(

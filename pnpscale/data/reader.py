@@ -1,5 +1,6 @@
 """Sample numbers to arrays, read a run at a time and checked against the index."""
 
+import json
 import math
 import os
 import shutil
@@ -15,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 from upath import UPath
 
-from pnpscale.data.dataset import SPLITS, Dataset, Shard, fingerprint_of
+from pnpscale.data.dataset import SPLITS, Dataset, Preprocessing, Shard, fingerprint_of
 from pnpscale.data.images import load_image
 from pnpscale.data.masks import MaskEncoding
 from pnpscale.data.order import RUN
@@ -33,9 +34,21 @@ Runs = dict[int, Future[np.ndarray]]
 
 @dataclass(frozen=True)
 class Arrays:
-    images: np.ndarray  # uint8, samples × height × width × channels
+    inputs: dict[str, np.ndarray]  # as in a `Batch`, with uint8 images
     labels: np.ndarray  # uint8
     masks: np.ndarray | None  # uint8, samples × height × width
+
+
+def input_layout(preprocessing: Preprocessing) -> list[tuple[str, str, tuple[int, ...]]]:
+    """The name, type and shape of each of a case's inputs."""
+    size, channels, rows = preprocessing.size, preprocessing.channels, preprocessing.rows
+    layout: list[tuple[str, str, tuple[int, ...]]] = (
+        [("images", "u1", (size, size, channels))] if channels else []
+    )
+    if rows:
+        layout += [("pictured", "?", ())] if channels else []
+        layout += [("symbols", "i4", (rows.slots,)), ("values", "f4", (rows.slots,))]
+    return layout
 
 
 def check_shards(dataset: Dataset) -> None:
@@ -58,18 +71,21 @@ def check_shards(dataset: Dataset) -> None:
 
 
 class SplitReader:
-    def __init__(self, dataset: Dataset, split: str, with_masks: bool) -> None:
+    def __init__(
+        self, dataset: Dataset, split: str, with_masks: bool, preprocessing: Preprocessing | None = None
+    ) -> None:
+        """Rows are stored as they came, so `preprocessing` may be that of a model from other data."""
         self.index, self._split = dataset.index(split), split
-        self._dataset, self._paths, self._with_masks = dataset, dataset.shard_paths(split), with_masks
-        size, channels = dataset.preprocessing.size, dataset.preprocessing.channels
-        members = [("image", "u1", (size, size, channels)), ("mask", "u1", (size, size))]
-        self._pixels = np.dtype(members if with_masks else members[:1])
-        self._run = RUN if self._pixels.itemsize < _LARGE_SAMPLE else 1
+        self._dataset, self._paths = dataset, dataset.shard_paths(split)
+        self.preprocessing = preprocessing or dataset.preprocessing
+        masks = [("masks", "u1", (self.preprocessing.size,) * 2)] if with_masks else []
+        self._layout = np.dtype([*input_layout(self.preprocessing), *masks])
+        self._run = RUN if self._layout.itemsize < _LARGE_SAMPLE else 1
         self._cache: OrderedDict[int, Future[np.ndarray]] = OrderedDict()
         self._cache_lock = threading.Lock()
-        self._cached_runs = CACHE_BYTES // (self._run * self._pixels.itemsize)
+        self._cached_runs = CACHE_BYTES // (self._run * self._layout.itemsize)
         slow = dataset.foreign or not all(map(is_local, self._paths))
-        self._disk = _DiskCache(self._run * self._pixels.itemsize) if slow else None
+        self._disk = _DiskCache(self._run * self._layout.itemsize) if slow else None
         self._threads = ThreadPoolExecutor(_CONNECTIONS if slow else 1)
         self._batches_ahead = 8 if slow else 2
 
@@ -116,24 +132,33 @@ class SplitReader:
                 self._cache.clear()
             raise
         members = {}
-        for name in self._pixels.names or ():
-            members[name] = np.empty((len(samples), *self._pixels[name].shape), np.uint8)
+        for name in self._layout.names or ():
+            members[name] = np.empty((len(samples), *self._layout[name].shape), self._layout[name].base)
             for slot, sample in enumerate(samples.tolist()):
                 members[name][slot] = loaded[sample // self._run][name][sample % self._run]
-        return Arrays(members["image"], self.index["label"][samples], members.get("mask"))
+        masks = members.pop("masks", None)
+        return Arrays(members, self.index["label"][samples], masks)
 
     def _load(self, run: int) -> np.ndarray:
         if self._disk and (content := self._disk.get(run)):
-            return np.frombuffer(content, self._pixels)
+            return np.frombuffer(content, self._layout)
         rows = self.index[run * self._run : (run + 1) * self._run]
-        pixels = np.zeros(self._run, self._pixels)
+        decoded = np.zeros(self._run, self._layout)
+        names, encoding = self._layout.names or (), self.preprocessing.rows
         for place, record in enumerate(self._records(rows)):
-            for name in self._pixels.names or ():
-                offset, size = rows[name][place].tolist()
-                pixels[name][place] = self._decode(name, record[offset : offset + size])
+            for name in {"images", "masks"}.intersection(names):
+                offset, size = rows[name.removesuffix("s")][place].tolist()
+                if size:
+                    decoded[name][place] = self._decode(name, record[offset : offset + size])
+            if encoding:
+                offset, size = rows["row"][place].tolist()
+                cells = json.loads(bytes(record[offset : offset + size]))
+                decoded["symbols"][place], decoded["values"][place], _ = encoding.encode(cells)
+        if "pictured" in names:
+            decoded["pictured"][: len(rows)] = rows["image"]["size"] > 0
         if self._disk:
-            self._disk.put(run, pixels.tobytes())
-        return pixels
+            self._disk.put(run, decoded.tobytes())
+        return decoded
 
     def _records(self, rows: np.ndarray) -> Iterator[memoryview]:
         starts = rows["record"]["offset"].astype(np.int64)
@@ -154,10 +179,10 @@ class SplitReader:
                 yield record
 
     def _decode(self, name: str, member: memoryview) -> np.ndarray:
-        shape = self._pixels[name].shape
+        shape = self._layout[name].shape
         if not self._dataset.foreign:
             return np.frombuffer(member[-math.prod(shape) :], np.uint8).reshape(shape)  # past the .npy header
-        if name == "image":
+        if name == "images":
             return load_image(bytes(member), shape[0], shape[2])[0]
         return MaskEncoding(**self._dataset.mask_encoding or {}).load([bytes(member)], shape[0])
 

@@ -85,7 +85,7 @@ def load_mask(encoding: masks.MaskEncoding, size: int, item: Item) -> np.ndarray
 def parallel(items: list[Item], workers: int | None) -> Iterator[Mapper]:
     """A `map` over items that keeps their order, shows progress, and runs only a little ahead."""
     workers = workers or usable_cores()
-    sizes = (item.image.size for item in items)
+    sizes = (item.image.size for item in items if item.image is not None)
     pool: ProcessPoolExecutor | ThreadPoolExecutor = ThreadPoolExecutor(workers)
     if workers != 1 and (len(items) > 1000 or sum(sizes) > _WORTH_PROCESSES):
         # Not forked: s3fs hangs after a fork.
@@ -134,6 +134,7 @@ def _map_chunk(function: Callable[[Item], Any], items: Sequence[Item]) -> list[A
 
 def _scan(size: int, item: Item) -> tuple[Facts, np.ndarray, np.ndarray] | str:
     """What `pack` keeps of an item, or the reason why it cannot be packed."""
+    assert item.image is not None
     try:
         picture = decode(item.image.read()) if isinstance(item.image, SourceFile) else from_array(item.image)
     except UserError as error:

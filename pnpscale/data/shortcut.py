@@ -5,6 +5,7 @@ from PIL import Image
 
 from pnpscale.data.dataset import Label
 from pnpscale.data.items import Findings, Item
+from pnpscale.data.probe import linear_auc
 from pnpscale.data.scan import Spool
 
 SUSPICIOUS_AUC = 0.95
@@ -19,17 +20,7 @@ def probe_shortcut(items: list[Item], pixels: Spool, findings: Findings) -> floa
     usable = [pair for pair in held_out if np.bincount(pair[1], minlength=2).min() >= _LEAST_PER_CLASS]
     if not usable or len(set(train_labels)) < 2:
         return None
-    # Slow to import, and not needed for masks or unlabelled images.
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.metrics import roc_auc_score
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import StandardScaler
-    from threadpoolctl import threadpool_limits
-
-    model = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=2000))
-    with threadpool_limits(1):  # threads slow so small a problem down
-        model.fit(train, train_labels)
-    auc = float(roc_auc_score(usable[0][1], model.decision_function(usable[0][0])))
+    auc = linear_auc(train, train_labels, *usable[0])
     if auc >= SUSPICIOUS_AUC:
         findings.warn(
             f"Possible shortcut: 8×8 thumbnails alone reach an AUC of {auc:.3f}. The classes may differ in "

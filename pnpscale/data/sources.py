@@ -18,9 +18,12 @@ from pnpscale.errors import UserError
 from pnpscale.storage import locate
 
 
-def find_items(config: PackConfig, findings: Findings) -> list[Item]:
+def source_files(config: PackConfig) -> list[SourceFile]:
     out = f"{locate(config.out)}/"
-    files = [file for file in list_files(config.source) if not str(file.path).startswith(out)]
+    return [file for file in list_files(config.source) if not str(file.path).startswith(out)]
+
+
+def find_items(files: list[SourceFile], config: PackConfig, findings: Findings) -> list[Item]:
     items, rows = _items(files, config, findings)
     if not items:
         findings.settle_problems(items, skip=False)
@@ -76,7 +79,7 @@ def _items(files: list[SourceFile], config: PackConfig, findings: Findings) -> t
         items, packed = [item for item, _ in rows], shards or arrays
     else:
         raise UserError(
-            f"{config.source} holds no images, WebDataset shards or single .npz file"
+            f"{config.source} holds no images, table, WebDataset shards or single .npz file"
             + (f", only {some(file.name for file in files)}." if files else ".")
         )
     if others := {file.name for file in files} - {file.name for file in packed + ending(*TABLE_SUFFIXES)}:

@@ -31,9 +31,9 @@ def leave_out_leaks(items: list[Item], findings: Findings) -> list[Item]:
             leaking = [item for item, keeper in leaks.items() if keeper.split == split]
             keys, members = set(map(key, leaking)), [item for item in items if item.split == split]
             findings.warn(
-                f"Leak: {sum(key(item) in keys for item in members)} of the {len(members)} {split} images "
-                f"have {kind} in another split. {len(leaking)} images of the other splits were left out; "
-                "left_out.csv lists them."
+                f"Leak: {sum(key(item) in keys for item in members)} of the {len(members)} {split} "
+                f"{findings.noun} have {kind} in another split. {len(leaking)} {findings.noun} of the other "
+                "splits were left out; left_out.csv lists them."
             )
         findings.left_out += [
             (item.name, f"{kind} is in {to.split}: {to.name}") for item, to in leaks.items()
@@ -48,7 +48,9 @@ def make_splits(items: list[Item], config: PackConfig, findings: Findings) -> No
     given = {item.split for item in items}
     strata = _strata([item for item in items if item.split in (None, "train")], config.seed)
     if not strata:
-        raise UserError("No images are left to train on. Add resplit=true to disregard the given splits.")
+        raise UserError(
+            f"No {findings.noun} are left to train on. Add resplit=true to disregard the given splits."
+        )
     labelled = any(item.label != Label.IGNORE for item in items)
     fractions = {
         "test": config.test_fraction if labelled else 0,
@@ -129,7 +131,7 @@ def _check_sizes(items: list[Item], config: PackConfig, findings: Findings) -> N
     for label in _certified_labels(config):
         name = LABEL_NAMES[label]
         if not cases["train", label]:
-            raise UserError(f"No {name} image is left to train on. Check positive=, group= and the splits.")
+            raise UserError(f"No {name} case is left to train on. Check positive=, group= and the splits.")
         if (found := cases["calibration", label]) < needed:
             findings.warn(
                 f"Too small for the band: calibration has {found} independent {name} cases, and certifying "

@@ -25,7 +25,7 @@ class Subset:
         times = np.array(repeats)[reader.index["label"][labels_from]] if repeats else 1
         self._reader, self._samples = reader, samples.repeat(times)
         self._labels_from = labels_from.repeat(times) if shuffle_labels else None
-        self.index = reader.index[self._samples]
+        self.index, self.preprocessing = reader.index[self._samples], reader.preprocessing
         self.index["label"] = reader.index["label"][labels_from.repeat(times)]
 
     def sources(self) -> list[str]:
@@ -43,7 +43,7 @@ class Subset:
             for samples, copy in zip((self._samples, self._labels_from), itertools.tee(batches), strict=True)
         )
         return (
-            Arrays(first.images, second.labels, second.masks)
+            Arrays(first.inputs, second.labels, second.masks)
             for first, second in zip(own, others, strict=True)
         )
 

@@ -1,12 +1,12 @@
 """CSV and TSV files to rows by image. The images' names show the separator, header and id column."""
 
 import csv
-import io
 import posixpath
 import re
 from collections import defaultdict
 from dataclasses import dataclass
 
+from pnpscale.data.delimited import column_key, cut, text_of, unreadable
 from pnpscale.data.files import SourceFile, fold, without_suffix
 from pnpscale.data.items import Item, some, split_named
 from pnpscale.errors import UserError
@@ -24,10 +24,6 @@ class Table:
     rows: list[tuple[Item, dict[str, str]]]  # cells by `column_key`
     strays: list[str]  # ids of images that are not in the source
     problems: list[tuple[str, str]]
-
-
-def column_key(heading: str) -> str:
-    return re.sub(r"[\s_-]+", "_", fold(heading).lstrip("# "))
 
 
 class ImageNames:
@@ -94,14 +90,7 @@ def _as_number(text: str) -> str:
 
 def _split_cells(file: SourceFile, names: ImageNames) -> list[list[str]]:
     """The non-empty rows, equally wide, cut at the separator that leaves the most image names."""
-    try:
-        text = file.read().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{file.name} is not UTF-8 text. Save it as CSV UTF-8.") from None
-
-    def cut(text: str, separator: str) -> list[list[str]]:
-        rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-        return [cells for row in rows if any(cells := [cell.strip() for cell in row])]
+    text = text_of(file)
 
     def named(separator: str) -> tuple[int, bool]:
         rows = cut("\n".join(text.splitlines()[:_PROBED_ROWS]), separator)
@@ -111,7 +100,7 @@ def _split_cells(file: SourceFile, names: ImageNames) -> list[list[str]]:
     try:
         rows = cut(text, max("\t;|, ", key=named))
     except csv.Error as error:
-        raise UserError(f"{file.name} cannot be read as a table ({error}). Is a quote left open?") from None
+        raise unreadable(file.name, error) from None
     width = max(map(len, rows), default=0)
     return [row + [""] * (width - len(row)) for row in rows]
 

@@ -1,16 +1,30 @@
 """Samples to WebDataset shards with an index beside them."""
 
+import dataclasses
 import io
 import itertools
+import json
 import tarfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from upath import UPath
 
-from pnpscale.data.dataset import INDEX, SPLITS, Dataset, Label, Preprocessing, Shard, Split, fingerprint_of
+from pnpscale.data.dataset import (
+    INDEX,
+    ROW_INDEX,
+    SPLITS,
+    Dataset,
+    Label,
+    Preprocessing,
+    Shard,
+    Split,
+    fingerprint_of,
+)
+from pnpscale.data.encoding import Cells, RowEncoding
 from pnpscale.storage import write_whole
 
 SHARD_BYTES = 256 * 2**20
@@ -20,10 +34,11 @@ _POWERS = (np.arange(256) / 255) ** np.array([[1], [2]])
 @dataclass(frozen=True)
 class Sample:
     key: str
-    image: np.ndarray  # uint8, height × width × channels
+    image: np.ndarray | None  # uint8, height × width × channels
     label: int
     group: int
     mask: np.ndarray | None = None  # uint8 `Label` values, height × width
+    row: Cells | None = None
 
 
 def write_dataset(
@@ -32,16 +47,18 @@ def write_dataset(
     positive: list[str],
     splits: Mapping[str, Iterable[Sample]],
     shard_bytes: int = SHARD_BYTES,
+    encoding: RowEncoding | None = None,
 ) -> Dataset:
     """Write shards and indexes. The folder is complete once the caller commits the result."""
     root.mkdir(parents=True, exist_ok=True)
     statistics, written = PixelStatistics(), {}
     for name in SPLITS:
         samples = iter(splits.get(name, ()))
-        written[name] = _write_split(
-            root, name, map(statistics.add, samples) if name == "train" else samples, shard_bytes
-        )
-    return write_indexes(root, task, positive, statistics.result(), written)
+        counted = map(statistics.add, samples) if name == "train" else samples
+        written[name] = _write_split(root, name, counted, shard_bytes, ROW_INDEX if encoding else INDEX)
+    return write_indexes(
+        root, task, positive, dataclasses.replace(statistics.result(), rows=encoding), written
+    )
 
 
 def write_indexes(
@@ -61,7 +78,7 @@ def write_indexes(
 
 
 def _write_split(
-    root: UPath, split: str, samples: Iterator[Sample], shard_bytes: int
+    root: UPath, split: str, samples: Iterator[Sample], shard_bytes: int, layout: np.dtype
 ) -> tuple[list[Shard], np.ndarray]:
     shards: list[Shard] = []
     rows = []
@@ -69,19 +86,19 @@ def _write_split(
         path = root / f"{split}-{len(shards):06d}.tar"
         with path.open("wb") as file:
             for sample in itertools.chain([first], samples):
-                record, image, mask = _record(sample)
+                record, image, mask, *row = _record(sample)
                 place = (file.tell(), len(record), zlib.crc32(record))
-                rows.append((len(shards), place, image, mask, sample.label, sample.group))
+                rows.append((len(shards), place, image, mask, sample.label, sample.group, *row))
                 file.write(record)
                 if file.tell() >= shard_bytes:
                     break
             file.write(bytes(2 * tarfile.BLOCKSIZE))  # marks the end of a tar
             shards.append(Shard(path.name, file.tell()))
-    return shards, np.array(rows, INDEX)
+    return shards, np.array(rows, layout)
 
 
-def _record(sample: Sample) -> tuple[bytearray, tuple[int, int], tuple[int, int]]:
-    """A sample's tar members, and where its image and its mask lie among them."""
+def _record(sample: Sample) -> tuple[Any, ...]:
+    """A sample's tar members, and where its image, its mask and any row lie among them."""
     record = bytearray()
 
     def add(extension: str, content: bytes) -> tuple[int, int]:
@@ -92,10 +109,11 @@ def _record(sample: Sample) -> tuple[bytearray, tuple[int, int], tuple[int, int]
         record.extend(content + bytes(-len(content) % tarfile.BLOCKSIZE))
         return offset, len(content)
 
-    image = add("image.npy", _npy(sample.image))
+    image = (0, 0) if sample.image is None else add("image.npy", _npy(sample.image))
     mask = (0, 0) if sample.mask is None else add("mask.npy", _npy(sample.mask))
+    row = [] if sample.row is None else [add("json", json.dumps(sample.row).encode())]
     add("cls", b"%d" % sample.label)
-    return record, image, mask
+    return record, image, mask, *row
 
 
 def _npy(array: np.ndarray) -> bytes:
@@ -109,6 +127,8 @@ class PixelStatistics:
         self.count, self.size, self.moments = 0, 0, np.zeros((2, 1))
 
     def add(self, sample: Sample) -> Sample:
+        if sample.image is None:
+            return sample
         self.size, _, channels = sample.image.shape
         counts = np.stack(
             [np.bincount(sample.image[..., at].ravel(), minlength=256) for at in range(channels)]
@@ -118,6 +138,8 @@ class PixelStatistics:
         return sample
 
     def result(self) -> Preprocessing:
+        if not self.count:
+            return Preprocessing(0, 0, [], [])
         mean, square = self.moments / self.count
         std = np.sqrt(np.maximum(square - mean**2, 1e-6))
         return Preprocessing(self.size, len(mean), mean.tolist(), std.tolist())

@@ -9,7 +9,7 @@ from torch import Tensor, distributed
 from pnpscale import ranks
 from pnpscale.model.architecture import Architecture
 from pnpscale.model.operator import parameter_shapes
-from pnpscale.model.snapshot import ROLES
+from pnpscale.model.snapshot import roles
 
 # A collective costs a millisecond however little it carries, so small tensors travel with their neighbours.
 CONVOY_ELEMENTS = 2**17
@@ -29,7 +29,7 @@ def assembled(
         convoys[-1][name] = shape.numel()
     number_of = {name: number for number, convoy in enumerate(convoys) for name in convoy}
 
-    @lru_cache(len(ROLES))
+    @lru_cache(len(roles(architecture)))
     def fetch(number: int, role: str) -> dict[str, Tensor]:
         sizes = convoys[number]
         flat = torch.zeros(sum(sizes.values()), device=ranks.device())

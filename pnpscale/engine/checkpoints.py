@@ -16,10 +16,10 @@ from pnpscale.engine.assembly import Fragment, assembled
 from pnpscale.errors import Damaged, UserError
 from pnpscale.model.architecture import Architecture
 from pnpscale.model.operator import parameter_shapes
-from pnpscale.model.snapshot import ROLES, Snapshot
+from pnpscale.model.snapshot import Snapshot, roles
 from pnpscale.storage import read_manifest, write_manifest, write_whole
 
-FORMAT = 2
+FORMAT = 3
 FOLDERS = "step-" + "[0-9]" * 9
 MANIFEST = "snapshot.json"
 PART_BYTES = 32 * 2**20  # bounds the extra memory that writing or reading a part takes
@@ -91,6 +91,10 @@ class Saver:
                 with contextlib.suppress(FileNotFoundError):  # an object store has no empty folders
                     old.fs.rm(old.path, recursive=True)
 
+    def load(self, step: int) -> SpreadSnapshot:
+        self.wait()
+        return _load(self._path(step))[0]
+
     def _path(self, step: int) -> UPath:
         return self._folder / f"step-{step:09d}"
 
@@ -129,7 +133,7 @@ def latest(folder: UPath) -> tuple[SpreadSnapshot, dict[str, Any], list[str]] | 
 
 def _load(checkpoint: UPath) -> tuple[SpreadSnapshot, dict[str, Any]]:
     manifest = read_manifest(checkpoint / MANIFEST, "a checkpoint", FORMAT)
-    architecture = Architecture(**manifest["architecture"])
+    architecture = Architecture.from_json(manifest["architecture"])
     mine = {key for key, owner in _owners(architecture).items() if owner == ranks.rank()}
     held: dict[str, Tensor] = {}
     for name, part in manifest["parts"].items():
@@ -154,7 +158,7 @@ def _step(checkpoint: UPath) -> int:
 def _owners(architecture: Architecture) -> dict[str, int]:
     owners, loads = {}, [0] * ranks.count()
     for name, shape in parameter_shapes(architecture).items():
-        for role in ROLES:
+        for role in roles(architecture):
             owners[f"{name}/{role}"] = owner = loads.index(min(loads))
             loads[owner] += shape.numel()
     return owners

@@ -34,7 +34,7 @@ def memory_check(job: Job, dtype: torch.dtype) -> Callable[[Architecture], bool]
     """Whether a model fits on every rank. It goes by all memory, not the free, so that a resume agrees."""
     config = job.config
     limit = config.sen.max_memory * GIB if config.sen.max_memory else USABLE * min(ranks.gather(_memory()))
-    layout = config.zero.stage, ranks.count(), job.samples_at_once(ranks.count()), dtype.itemsize
+    layout = config.zero.stage, ranks.count(), job.views_at_once(ranks.count()), dtype.itemsize
     return lambda architecture: sum(memory_per_rank(architecture, *layout).values()) <= limit
 
 

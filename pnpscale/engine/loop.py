@@ -12,18 +12,20 @@ from typing import Any
 import torch
 
 from pnpscale import ranks
-from pnpscale.data.batches import training_batches
-from pnpscale.data.order import share
 from pnpscale.engine import checkpoints
 from pnpscale.engine.failures import explained
 from pnpscale.engine.hardware import choose_dtype, memory_check
+from pnpscale.engine.pretraining import monitor_of, self_supervised, write_pretrained
 from pnpscale.engine.results import Totals, held_out, write_results
 from pnpscale.engine.zero import Engine
+from pnpscale.errors import Diverged
+from pnpscale.evaluation.monitor import Monitor
 from pnpscale.job import Job
 from pnpscale.journal import Journal
-from pnpscale.model.operator import normalise
-from pnpscale.model.snapshot import Snapshot, first_snapshot
+from pnpscale.model.snapshot import Snapshot
 from pnpscale.objectives.band import BandLoss
+from pnpscale.objectives.objective import Objective
+from pnpscale.objectives.self_supervised import SelfSupervised
 from pnpscale.objectives.supervised import Supervised
 from pnpscale.report.tracking import Tracker
 from pnpscale.sen.edits import Edit, edited
@@ -37,14 +39,14 @@ def train(job: Job, stop_requested: Callable[[], bool] = lambda: False) -> None:
     """Once `stop_requested` is true on any rank, all write a checkpoint and return."""
     gc.freeze()  # DeepSpeed collects garbage at each rebuild, and would walk all that the imports made
     with explained(job), contextlib.closing(Run(job, stop_requested)) as run:
-        while run.engine.step < job.steps and not run.stopping:
+        while not (run.done or run.stopping):
             until = job.next_validation(run.engine.step)
             run.take_steps(until)
             edits = run.plan_edits(run.validate()) if run.engine.step == until else []
             if edits or run.checkpoint_due:
                 run.barrier(edits)
         run.saver.wait()
-        if run.engine.step == job.steps:
+        if run.done:
             run.finish()
         run.engine.close()
 
@@ -52,18 +54,20 @@ def train(job: Job, stop_requested: Callable[[], bool] = lambda: False) -> None:
 class Run:
     def __init__(self, job: Job, stop_requested: Callable[[], bool] = lambda: False) -> None:
         self.job, self.config, self._stop_requested = job, job.config, stop_requested
-        first = first_snapshot(job.architecture, job.config.seed, -job.prior_shift)
         resumed = checkpoints.latest(job.folder / "checkpoints")
-        snapshot, state, faults = resumed or (first, {}, [])
+        snapshot, state, faults = resumed or (job.start.snapshot(-job.prior_shift), {}, [])
         dtype = choose_dtype(job.config.precision, ranks.device())
-        self.totals, self._best = Totals(**state.get("totals", {})), state.get("best")
+        self.totals, self._best = Totals(**state.get("totals", {})), state.get("best") or {}
         self.manager = GateManager(
             job.config.sen, GateState(**state.get("gates", {})), job.config.seed, memory_check(job, dtype)
         )
-        self.objective = _objective(job, state.get("objective", {}))
+        self.objective = _objective(job, snapshot.step, state.get("objective", {}))
         self.engine = Engine(snapshot, job.config, dtype)
-        self.reader = job.reader("train", job.repeats)
-        self.validation = held_out(job, "val")
+        self.reader = job.reader("train", job.repeats, all_cases=job.task == "pretrain")
+        self.monitor = None
+        if isinstance(self.objective, SelfSupervised):
+            self.monitor = monitor_of(job, self.objective, lambda: self.engine, state.get("guard", {}))
+        self.validation = self.monitor or held_out(job, "val")
         self.saver = checkpoints.Saver(job.folder / "checkpoints", job.config.run.keep)
         self.tracker = Tracker(job, active=ranks.rank() == 0)
         self.metrics, self.edits = (
@@ -76,28 +80,19 @@ class Run:
         self.totals.startup_seconds = time.time() - job.started
         self._clock = self._checkpointed = time.monotonic()
 
+    @property
+    def done(self) -> bool:
+        return self.engine.step == self.job.steps or bool(self.monitor and self.monitor.state.collapsed)
+
     def take_steps(self, until: int) -> None:
         """Returns sooner when a checkpoint is due."""
         job, engine = self.job, self.engine
-        batches = training_batches(
-            self.reader,
-            range(engine.step, until),
-            batch_size=job.batch_size,
-            seed=self.config.seed,
-            slots=share(job.batch_size, ranks.rank(), ranks.count()),
-            augmentation=self.config.augment,
-            size=engine.architecture.size,
-            device=ranks.device(),
-        )
-        flops = job.batch_size * engine.architecture.training_flops
-        for images, labels in batches:
-            tensors = normalise(images, job.dataset.preprocessing), labels
-            parts = list(
-                zip(*(tensor.tensor_split(self.config.train.accumulation) for tensor in tensors), strict=True)
-            )
+        flops = job.step_flops(engine.architecture)
+        for batch in job.batches(self.reader, range(engine.step, until), engine.dtype):
+            pieces = (tensor.tensor_split(self.config.train.accumulation) for tensor in batch.values())
+            parts = [dict(zip(batch, tensors, strict=True)) for tensors in zip(*pieces, strict=True)]
             rate = job.learning_rate(engine.step)
-            loss = engine.train_step(parts, job.batch_size, rate, self.objective.losses)
-            self.objective.end_step(job.batch_size)
+            loss = engine.train_step(parts, job.batch_size, rate, self.objective)
             self.totals.train_flops += flops
             logged = engine.step % self.config.train.log_every == 0
             if logged or engine.step % PULSE_STEPS == 0 or engine.step == until:
@@ -134,13 +129,21 @@ class Run:
             "parameters": size,
             "train_flops": self.totals.train_flops,
         }
-        self._log(self.objective.state)
+        self._log(self.objective.logged)
+        if self.monitor:
+            self._guard(self.monitor.shortfall(scores))
         return loss
+
+    def _guard(self, shortfall: float | None) -> None:
+        """Pretraining ends with its best checkpoint, so each new best is saved, and so is a collapse."""
+        if shortfall is not None and (not self._best or shortfall <= self._best["shortfall"]):
+            self._best = {"step": self.engine.step, "shortfall": shortfall}
+        self.checkpoint_due |= shortfall is None or self._best["step"] == self.engine.step
 
     def plan_edits(self, loss: float) -> list[Edit]:
         """At a plateau, reduce the utilities over the ranks and make one plan for all of them."""
         engine = self.engine
-        if not (self.manager.due(loss) and self.job.may_edit(engine.step)):
+        if not (self.manager.due(loss) and self.job.may_edit(engine.step)) or self.done:
             return []
         began = time.monotonic()
         utilities = self._utilities()
@@ -162,9 +165,10 @@ class Run:
         self.metrics.flush()
         self._count_time()
         loss = self._record.get("val_loss")
-        if loss is not None and (not self._best or loss < self._best["val_loss"]):
+        if not self.monitor and loss is not None and (not self._best or loss < self._best["val_loss"]):
             self._best = {"step": snapshot.step, "val_loss": loss}
         state = {"totals": dataclasses.asdict(self.totals), "gates": dataclasses.asdict(self.manager.state)}
+        state |= {"guard": dataclasses.asdict(self.monitor.state)} if self.monitor else {}
         self.saver.begin(snapshot, state | {"objective": self.objective.state, "best": self._best})
         if edits:
             self._rebuild(snapshot, self.engine.dtype)
@@ -173,11 +177,23 @@ class Run:
 
     def finish(self) -> None:
         self._count_time()
+        if self.monitor:
+            self.tracker.conclude(self._finish_pretraining(self.monitor))
+            return
         if self.engine.dtype != torch.float32:  # the band must fit the scores that predict will give
             self._rebuild(checkpoints.spread(self.engine.snapshot()), torch.float32)
         self._utilities()
         layers = self.manager.census(self.engine.architecture)
         self.tracker.conclude(write_results(self.job, self.engine, self.totals, layers))
+
+    def _finish_pretraining(self, monitor: Monitor) -> dict[str, Any]:
+        steps, layers = self.engine.step, self.manager.census(self.engine.architecture)
+        if not self._best:
+            raise Diverged(
+                "The features collapsed at once. Try a lower train.learning_rate or more ssl.repulsion."
+            )
+        self._rebuild(self.saver.load(self._best["step"]), torch.float32)
+        return write_pretrained(self.job, self.engine, monitor, self.totals, layers, steps)
 
     def close(self) -> None:
         self.saver.close()
@@ -204,7 +220,9 @@ class Run:
         return value
 
 
-def _objective(job: Job, state: dict[str, list[float]]) -> Supervised:
+def _objective(job: Job, step: int, state: dict[str, list[float]]) -> Objective:
+    if job.task == "pretrain":
+        return self_supervised(job, step, state)
     if job.config.loss.kind == "band":
         return BandLoss(job.config, job.prior_shift, job.class_shares, state)
-    return Supervised(job.prior_shift)
+    return Supervised(job.prior_shift, job.config.loss.regions)

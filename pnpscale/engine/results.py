@@ -32,10 +32,16 @@ class Totals:
     startup_seconds: float = 0.0
 
 
-def held_out(job: Job, split: str) -> HeldOut:
+def held_out(job: Job, split: str, all_cases: bool = False) -> HeldOut:
     return HeldOut(
-        {split: job.reader(split)}, job.task, job.samples_at_once(ranks.count()), job.dataset.preprocessing
+        {split: job.reader(split, all_cases=all_cases)}, job.task, job.samples_at_once(ranks.count())
     )
+
+
+def summary_of(job: Job, engine: Engine, totals: Totals) -> dict[str, Any]:
+    """What every run's summary has."""
+    size = {"parameters": engine.architecture.parameters, "start": job.start.parts}
+    return {"task": job.task, "steps": job.steps, **dataclasses.asdict(totals), **size}
 
 
 def write_results(job: Job, engine: Engine, totals: Totals, layers: dict[str, Any]) -> dict[str, Any]:
@@ -48,8 +54,7 @@ def write_results(job: Job, engine: Engine, totals: Totals, layers: dict[str, An
     judged = {
         name: splits[name].judge(model, band, familiarity) for name in ("val", "test") if len(splits[name])
     }
-    summary = {"task": job.task, "steps": job.steps, **dataclasses.asdict(totals)}
-    summary |= {"parameters": engine.architecture.parameters, "band": dataclasses.asdict(band), "test": None}
+    summary = summary_of(job, engine, totals) | {"band": dataclasses.asdict(band), "test": None}
     summary |= {name: metrics_of(cases, band) for name, cases in judged.items()}
     summary["other_limits"] = price_of_limits(calibration, judged["val"].scores.cases, config.band)
     if config.run.report:
@@ -60,7 +65,7 @@ def write_results(job: Job, engine: Engine, totals: Totals, layers: dict[str, An
             layers[name]["groups"]["feeds_band"] = response.implies_p.tolist()
         if ranks.rank() == 0:
             write_json(job.folder / "report" / "assessment.json", assessment)
-    _save_model(job, engine, band, familiarity)
+    save_model(job, engine, band, familiarity)
     if ranks.rank() == 0:
         errors = io.BytesIO()
         np.savez(
@@ -71,7 +76,7 @@ def write_results(job: Job, engine: Engine, totals: Totals, layers: dict[str, An
     return summary
 
 
-def _save_model(job: Job, engine: Engine, band: Band, familiarity: Familiarity) -> None:
+def save_model(job: Job, engine: Engine, band: Band | None, familiarity: Familiarity | None) -> None:
     snapshot, weights = engine.snapshot(), {}
     for name in parameter_shapes(engine.architecture):
         weight = snapshot.read(name, "value")
@@ -82,8 +87,8 @@ def _save_model(job: Job, engine: Engine, band: Band, familiarity: Familiarity) 
             "data": job.dataset.fingerprint,
             "positive": job.dataset.positive,
             "seed": job.config.seed,
-            "steps": job.steps,
+            "steps": engine.step,
             "versions": {"pnpscale": pnpscale.__version__, "torch": version("torch")},
         }
-        description = Description(engine.architecture, job.dataset.preprocessing, band, provenance)
+        description = Description(engine.architecture, job.start.preprocessing, band, provenance)
         save_bundle(job.folder / "model", description, weights, familiarity)

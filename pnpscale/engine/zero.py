@@ -1,7 +1,8 @@
 """A DeepSpeed ZeRO engine built from a snapshot, and read back into one. The only importer of DeepSpeed."""
 
 import gc
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import deepspeed
@@ -12,10 +13,12 @@ from torch.nn import functional
 
 from pnpscale import ranks
 from pnpscale.config.train import TrainConfig
+from pnpscale.data.batches import Batch
 from pnpscale.engine.assembly import Fragment, assembled
+from pnpscale.engine.teacher import Teacher
 from pnpscale.model.operator import Operator
-from pnpscale.model.snapshot import MOMENTS, ROLES, Snapshot
-from pnpscale.objectives.supervised import sample_losses
+from pnpscale.model.snapshot import MOMENTS, Snapshot, roles
+from pnpscale.objectives.objective import Objective
 
 # Otherwise DeepSpeed compiles a shared-memory op on CPUs, which takes minutes and needs a compiler.
 deepspeed.ops.__compatible_ops__ = {}
@@ -31,15 +34,23 @@ class Engine:
         self.model = Operator(snapshot.architecture)
         self._parameters = dict(self.model.named_parameters())
         self._stage = config.zero.stage
+        self._frozen: dict[str, Tensor] = {}  # this rank's share, in fp32, since DeepSpeed keeps no such copy
         # The setters below change only the fp32 master copy, so the module needs its weights first.
-        for name, parameter in self._parameters.items():
-            parameter.data = snapshot.read(name, "value").to("cpu", dtype, copy=True)
+        for number, (name, parameter) in enumerate(self._parameters.items()):
+            value = snapshot.read(name, "value")
+            parameter.data = value.to("cpu", dtype, copy=True)
+            if not parameter.requires_grad and number % ranks.count() == ranks.rank():
+                self._frozen[name] = value.to("cpu", copy=True)
+        self.teacher = Teacher(snapshot, dtype) if "teacher" in roles(self.architecture) else None
         settings = _settings(config, dtype, min(BUCKET, snapshot.architecture.parameters))
         if self._stage == 3:  # partitions one tensor at a time, where initialize would move all to the GPU
             deepspeed.zero.Init(module=self.model, config_dict_or_path=settings, dtype=dtype)
         # One parameter group: stages 1 and 2 link only the first group's moments.
         adam = torch.optim.AdamW(
-            self._parameters.values(), betas=BETAS, weight_decay=config.train.weight_decay, fused=True
+            (each for each in self._parameters.values() if each.requires_grad),
+            betas=BETAS,
+            weight_decay=config.train.weight_decay,
+            fused=True,
         )
         self._engine, self._optimizer, _, _ = deepspeed.initialize(
             model=self.model, optimizer=adam, config=settings
@@ -47,21 +58,21 @@ class Engine:
         self._restore(snapshot)
 
     def train_step(
-        self,
-        parts: Sequence[tuple[Tensor, Tensor]],
-        batch_size: int,
-        learning_rate: float,
-        losses: Callable[[Tensor, Tensor], Tensor] = sample_losses,
+        self, parts: Sequence[Batch], batch_size: int, learning_rate: float, objective: Objective
     ) -> Tensor:
         """One optimizer step on this rank's parts of a batch. Returns their share of its mean loss."""
+        objective.begin_step(self.step)
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         shares = []
-        for images, labels in parts:
-            loss = losses(self._engine(images.to(self.dtype)), labels).sum() / batch_size
+        for part in parts:
+            loss = objective.loss(self._engine, part, self.teacher) / batch_size
             self._engine.backward(loss * (ranks.count() * len(parts)))  # undoes DeepSpeed's two averages
             self._engine.step()
             shares.append(loss.detach())
+        objective.end_step(batch_size)
+        if self.teacher:
+            self.teacher.follow(self._whole_parameters(), objective.teacher_momentum)
         self.step += 1
         return torch.stack(shares).sum()
 
@@ -69,8 +80,19 @@ class Engine:
         """A view of the live engine, good until its next step."""
         return Snapshot(self.architecture, self.step, assembled(self.architecture, self._fragment))
 
+    def _whole_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """Each is good until the next is taken. At stage 3 a layer at a time is gathered."""
+        for _, group in itertools.groupby(self._parameters.items(), lambda item: item[0].rpartition(".")[0]):
+            layer = dict(group)
+            with deepspeed.zero.GatheredParameters(list(layer.values()), enabled=self._stage == 3):
+                yield from layer.items()
+
     def _fragment(self, name: str, role: str) -> Fragment:
         parameter: Any = self._parameters[name]
+        if self.teacher and role == "teacher":
+            return None if ranks.rank() else (0, self.teacher.weights[name])
+        if not parameter.requires_grad:
+            return (0, self._frozen[name]) if role == "value" and name in self._frozen else None
         if self._stage == 3:
             own = (
                 fragments.safe_get_local_fp32_param(parameter)
@@ -87,7 +109,7 @@ class Engine:
 
     def close(self) -> None:
         self._engine.destroy()
-        del self._engine, self._optimizer, self._parameters, self.model
+        del self._engine, self._optimizer, self._parameters, self.model, self.teacher, self._frozen
         gc.collect()  # the engine is full of cycles, and its memory is needed for the next one
         gc.freeze()  # or each collection would walk all that DeepSpeed has imported
 
@@ -104,7 +126,7 @@ class Engine:
         if self._stage < 3:
             self._optimizer._lazy_init_hp_params_optimizer_state()
         for name, parameter in self._parameters.items():
-            for role in ROLES:
+            for role in ("value", *MOMENTS) if parameter.requires_grad else ():
                 self._write(parameter, role, snapshot.read(name, role).to(ranks.device()))
 
     def _write(self, parameter: nn.Parameter, role: str, whole: Tensor) -> None:

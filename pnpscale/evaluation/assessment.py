@@ -10,14 +10,16 @@ from pnpscale.band.metrics import auc, auc_estimate, contradicted, decision_esti
 from pnpscale.data.dataset import Label
 from pnpscale.data.items import LABEL_NAMES
 from pnpscale.evaluation import curves
-from pnpscale.evaluation.held_out import HeldOut, Judged
-from pnpscale.evaluation.shifts import SHIFTS
+from pnpscale.evaluation.geometry import feature_map, overlaps
+from pnpscale.evaluation.held_out import HeldOut, Judged, Shift
+from pnpscale.evaluation.shifts import image_shifts, modality_shifts
 from pnpscale.model.familiarity import Familiarity
 from pnpscale.model.operator import Operator
 from pnpscale.report.pictures import case_picture
 
 EXAMPLES = 8  # of each kind
 SHIFTED_CASES = {"classify": 256, "segment": 48}
+MODALITY_CASES, SHOWN_CHARACTERS = 1024, 240
 
 
 def metrics_of(judged: Judged, band: Band) -> dict[str, Any]:
@@ -47,10 +49,13 @@ def assess(
     familiarity: Familiarity | None,
     positive: list[str],
 ) -> dict[str, Any]:
-    shifted = {}
-    for name, shift in SHIFTS.items():
-        samples = cases.spaced(SHIFTED_CASES[cases.task])
-        shifted[name] = metrics_of(cases.judge(model, band, familiarity, samples, shift), band)
+
+    def under(shifts: dict[str, Shift | None], samples: np.ndarray) -> dict[str, Any]:
+        return {
+            name: metrics_of(cases.judge(model, band, familiarity, samples, shift), band)
+            for name, shift in shifts.items()
+        }
+
     classes = judged.scores.cases
     return {
         "task": cases.task,
@@ -64,7 +69,10 @@ def assess(
             "reliability": curves.reliability(classes),
             "risk_coverage": curves.risk_coverage(classes),
         },
-        "shifted": shifted,
+        "shifted": under(image_shifts(cases.preprocessing), cases.spaced(SHIFTED_CASES[cases.task])),
+        "modalities": under(modality_shifts(cases.preprocessing), cases.spaced(MODALITY_CASES)),
+        "overlaps": overlaps(cases, model) if len(cases.preprocessing.modalities) > 1 else [],
+        "features": feature_map(cases, model, judged.decisions(band)) if cases.task == "classify" else None,
         "examples": _examples(cases, judged, model, band),
     }
 
@@ -86,22 +94,24 @@ def _examples(cases: HeldOut, judged: Judged, model: Operator, band: Band) -> di
         ]
         for kind, weights in ranked.items()
     }
-    pictures = cases.pictures(model, np.unique(np.array([*chosen["errors"], *chosen["undecided"]], int)))
+    shown = cases.inspect(model, np.unique(np.array([*chosen["errors"], *chosen["undecided"]], int)))
     sources = cases.sources()
 
     def example(number: int) -> dict[str, Any]:
-        pixels, truth, scores = pictures[number]
-        unfamiliar = judged.strangeness[number] > 1
+        case, rows, unfamiliar = shown[number], cases.preprocessing.rows, judged.strangeness[number] > 1
         if cases.task == "segment":
             caption = f"Dice {tally.dice[number]:.2f}"
-            picture = case_picture(pixels, truth, np.where(unfamiliar, 1, band.choose(scores, (0, 1, 2))))
+            decisions = np.where(unfamiliar, 1, band.choose(case["probabilities"], (0, 1, 2)))
+            picture = case_picture(case["images"], case["labels"], decisions)
         else:
-            caption = f"is {LABEL_NAMES[Label(int(truth))]}, scored {probabilities[number]:.3f}"
-            picture = case_picture(pixels)
+            caption = f"is {LABEL_NAMES[Label(int(case['labels']))]}, scored {probabilities[number]:.3f}"
+            picture = case_picture(case["images"]) if case.get("pictured", not rows) else ""
+        text = rows.describe(case["symbols"], case["values"]) if rows else ""
         return {
             "source": sources[number],
             "caption": caption + ", unfamiliar" * int(unfamiliar),
             "picture": picture,
+            "text": text[:SHOWN_CHARACTERS] + "…" * (len(text) > SHOWN_CHARACTERS),
         }
 
     return {kind: list(map(example, numbers)) for kind, numbers in chosen.items()}

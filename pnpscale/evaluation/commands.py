@@ -2,13 +2,13 @@
 
 import dataclasses
 
-import numpy as np
 from upath import UPath
 
 from pnpscale.band import Band
 from pnpscale.band.certificate import certify_classes
 from pnpscale.config.deploy import CalibrateConfig, EvaluateConfig
 from pnpscale.data.dataset import SPLITS, Dataset, Label
+from pnpscale.data.items import some
 from pnpscale.data.reader import SplitReader, check_shards
 from pnpscale.errors import UserError
 from pnpscale.evaluation.assessment import assess
@@ -25,7 +25,7 @@ def evaluate(config: EvaluateConfig) -> None:
 
     bundle, out = load_bundle(locate(config.model), config.device), locate(config.out)
     _refuse_to_overwrite(out, ("report.html", "report", "cases.csv"), unless="metrics.json")
-    (dataset, cases), band = _cases(bundle, config), bundle.description.band
+    (dataset, cases), band = _cases(bundle, config), bundle.band
     with full_precision():
         judged = cases.judge(bundle.model, band, bundle.familiarity)
         assessment = assess(cases, judged, bundle.model, band, bundle.familiarity, dataset.positive)
@@ -80,10 +80,20 @@ def _cases(bundle: Bundle, config: EvaluateConfig | CalibrateConfig) -> tuple[Da
         bundle.description.architecture.task,
         bundle.description.preprocessing,
     )
-    if (dataset.preprocessing.size, dataset.preprocessing.channels) != (wanted.size, wanted.channels):
+    if wanted.channels and (dataset.preprocessing.size, dataset.preprocessing.channels) != (
+        wanted.size,
+        wanted.channels,
+    ):
         raise UserError(
             f"{dataset.root} does not fit the model. "
             f"Pack it with size={wanted.size} channels={wanted.channels}."
+        )
+    columns, packed = (each.rows.columns if each.rows else {} for each in (wanted, dataset.preprocessing))
+    if lacking := [
+        f"{name} ({kind})" for name, kind in columns.items() if kind != "image" and packed.get(name) != kind
+    ]:
+        raise UserError(
+            f"{dataset.root} lacks the model's column {some(lacking, 30)}. Pack it again with that."
         )
     if task == "segment" and not dataset.has_masks:
         raise UserError(f"{dataset.root} has no masks. Pack it with task=segment.")
@@ -93,8 +103,8 @@ def _cases(bundle: Bundle, config: EvaluateConfig | CalibrateConfig) -> tuple[Da
     check_shards(dataset)
     if dataset.positive != (trained := bundle.description.provenance.get("positive", dataset.positive)):
         print(f"P is {dataset.positive} in these cases, and was {trained} in training.")
-    readers = {split: SplitReader(dataset, split, with_masks=task == "segment") for split in splits}
-    return dataset, HeldOut(readers, task, batch_size(wanted.size), wanted)
+    readers = {split: SplitReader(dataset, split, task == "segment", wanted) for split in splits}
+    return dataset, HeldOut(readers, task, batch_size(wanted))
 
 
 def _trained_on(bundle: Bundle, dataset: Dataset, cases: HeldOut) -> str | None:
@@ -109,8 +119,7 @@ def _refuse_to_overwrite(out: UPath, names: tuple[str, ...], unless: str) -> Non
 
 
 def _write_cases(path: UPath, cases: HeldOut, judged: Judged, band: Band) -> None:
-    unfamiliar = judged.strangeness > 1
-    decisions = np.where(unfamiliar, "undecided", band.choose(judged.probabilities))
+    unfamiliar, decisions = judged.strangeness > 1, judged.decisions(band)
     table = {
         "source": cases.sources(),
         "label": cases.labels.tolist(),

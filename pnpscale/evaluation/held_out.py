@@ -10,17 +10,17 @@ from torch import Tensor
 from pnpscale import ranks
 from pnpscale.band import Band
 from pnpscale.band.metrics import Tally
-from pnpscale.data.batches import evaluation_batches
-from pnpscale.data.dataset import Label, Preprocessing
+from pnpscale.data.batches import Batch, evaluation_batches
+from pnpscale.data.dataset import Label
 from pnpscale.data.reader import SplitReader
 from pnpscale.data.subset import Subset
-from pnpscale.evaluation.scoring import Outputs, Scores, score_images, score_pixels
+from pnpscale.evaluation.scoring import Answers, Scores, score_images, score_pixels
 from pnpscale.model.familiarity import Familiarity
-from pnpscale.model.operator import Operator, normalise
+from pnpscale.model.operator import Operator, Outputs, model_inputs
 from pnpscale.model.tiles import tiled_outputs, windows
 from pnpscale.sen.utility import Utilities, measure_utilities, silenced
 
-Shift = Callable[[Tensor, np.ndarray], Tensor]  # changes images on the 0-1 scale, given their numbers
+Shift = Callable[[Batch, np.ndarray], Batch]  # changes cases, given their numbers
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class Judged:
     probabilities: np.ndarray  # in segmentation, of the most likely pixel
     strangeness: np.ndarray
 
+    def decisions(self, band: Band) -> np.ndarray:
+        return np.where(self.strangeness > 1, "undecided", band.choose(self.probabilities))
+
     def errors(self, task: str) -> np.ndarray:
         """What studies compare: 1 − Dice, or the Brier score. NaN where a case has no label."""
         counts = self.tally.zones.sum(2)
@@ -40,16 +43,10 @@ class Judged:
 
 
 class HeldOut:
-    def __init__(
-        self,
-        readers: Mapping[str, SplitReader | Subset],
-        task: str,
-        batch_size: int,
-        preprocessing: Preprocessing,
-    ) -> None:
-        """`readers` are by split, and `preprocessing` is the model's."""
+    def __init__(self, readers: Mapping[str, SplitReader | Subset], task: str, batch_size: int) -> None:
+        """`readers` are by split."""
         self.splits, self._readers, self.task = list(readers), list(readers.values()), task
-        self._batch_size, self._preprocessing = batch_size, preprocessing
+        self._batch_size, self.preprocessing = batch_size, self._readers[0].preprocessing
         index = np.concatenate([reader.index[["label", "group"]] for reader in self._readers])
         self.labels, self.groups = index["label"], index["group"]
 
@@ -59,13 +56,14 @@ class HeldOut:
     def sources(self) -> list[str]:
         return [source for reader in self._readers for source in reader.sources()]
 
-    def spaced(self, most: int) -> np.ndarray:
+    def spaced(self, most: int, among: np.ndarray | None = None) -> np.ndarray:
         """The numbers of at most so many cases. Packing has shuffled them."""
-        return np.linspace(0, len(self) - 1, min(most, len(self))).round().astype(np.int64)
+        numbers = np.arange(len(self)) if among is None else np.flatnonzero(among)
+        return numbers[np.linspace(0, len(numbers) - 1, min(most, len(numbers))).round().astype(np.int64)]
 
     def score(self, model: Operator, with_bins: bool = False, joint: bool = False) -> Scores:
         everything = np.arange(len(self))
-        outputs = (output[:3] for output in self.outputs(model, everything))
+        outputs = ((places, own.logits, labels) for places, own, labels in self.outputs(model, everything))
         return self._scored(outputs, everything, with_bins, joint)
 
     def judge(
@@ -79,8 +77,8 @@ class HeldOut:
         samples = np.arange(len(self)) if samples is None else samples
         rows = torch.zeros(len(samples), 14, dtype=torch.float64)
 
-        def noted() -> Outputs:
-            for places, logits, labels, traits in self.outputs(model, samples, shift):
+        def noted() -> Answers:
+            for places, (logits, _, traits), labels in self.outputs(model, samples, shift):
                 strangeness = familiarity.strangeness(traits) if familiarity else traits[:, 0] * 0
                 rows[places] = _rows(band, logits.cpu(), labels.cpu(), strangeness.cpu())[: len(places)]
                 yield places, logits, labels
@@ -91,12 +89,15 @@ class HeldOut:
         return Judged(scores, tally, table[:, 12], table[:, 13])
 
     def traits(self, model: Operator, most: int) -> Tensor:
-        samples = self.spaced(most)
-        outputs = [(places, own) for places, _, _, own in self.outputs(model, samples)]
-        traits = torch.zeros(len(samples), outputs[0][1].shape[1])
+        return self.collect(model, "traits", self.spaced(most))
+
+    def collect(self, model: Operator, name: str, samples: np.ndarray, shift: Shift | None = None) -> Tensor:
+        """One of the model's `Outputs`, with a row per sample."""
+        outputs = [(places, getattr(own, name)) for places, own, _ in self.outputs(model, samples, shift)]
+        rows = torch.zeros(len(samples), outputs[0][1].shape[1])
         for places, own in outputs:
-            traits[places] = own[: len(places)].cpu()
-        return ranks.total(traits)
+            rows[places] = own[: len(places)].cpu()
+        return ranks.total(rows)
 
     def loss_without(self, model: Operator, groups: Mapping[str, list[int]]) -> float:
         with silenced(model, groups):
@@ -106,64 +107,67 @@ class HeldOut:
         self, model: Operator, most: int, lambda_bg: float, foreground: Band | None = None
     ) -> dict[str, Utilities]:
         """Given a band, the foreground is what it leaves undecided."""
-        tiles = windows(self._preprocessing.size, model.architecture.size)
+        tiles = windows(self.preprocessing.size, model.architecture.size) if self.task == "segment" else []
 
-        def batches() -> Iterator[tuple[Tensor, Tensor]]:
-            for _, pixels, labels in self._batches(model, self.spaced(-(-most // len(tiles)))):
-                images = self._normalised(model, pixels)
+        def batches() -> Iterator[Batch]:
+            for _, cases in self._batches(model, self.spaced(-(-most // max(len(tiles), 1)))):
+                batch = self._inputs(model, cases)
                 if foreground:
                     with torch.no_grad():
-                        probabilities = tiled_outputs(model, images)[0].double().sigmoid().cpu()
-                    undecided = torch.from_numpy(foreground.choose(probabilities, (0, 1, 0))).to(labels)
-                    labels = undecided.where(labels != Label.IGNORE, labels)
-                yield from ((images[tile], labels[tile[: labels.ndim]]) for tile in tiles)
+                        probabilities = tiled_outputs(model, batch).logits.double().sigmoid().cpu()
+                    undecided = torch.from_numpy(foreground.choose(probabilities, (0, 1, 0))).to(
+                        cases["labels"]
+                    )
+                    batch["labels"] = undecided.where(cases["labels"] != Label.IGNORE, cases["labels"])
+                yield from [{name: tensor[tile] for name, tensor in batch.items()} for tile in tiles] or [
+                    batch
+                ]
 
         return measure_utilities(model, batches(), lambda_bg)
 
-    def pictures(self, model: Operator, samples: np.ndarray) -> dict[int, tuple[np.ndarray, ...]]:
-        """Pixels, labels and probabilities of a few cases, by their numbers."""
+    def inspect(self, model: Operator, samples: np.ndarray) -> dict[int, dict[str, np.ndarray]]:
+        """A few cases by their numbers: their part of a `Batch`, and their probabilities."""
         own = {}
-        for places, pixels, labels in self._batches(model, samples):
+        for places, batch in self._batches(model, samples):
             with torch.no_grad():
-                probabilities = tiled_outputs(model, self._normalised(model, pixels))[0].double().sigmoid()
-            for number, *tensors in zip(
-                samples[places].tolist(), pixels, labels, probabilities, strict=False
-            ):
-                own[number] = tuple(tensor.cpu().numpy() for tensor in tensors)
+                batch["probabilities"] = (
+                    tiled_outputs(model, self._inputs(model, batch)).logits.double().sigmoid()
+                )
+            for at, number in enumerate(samples[places].tolist()):
+                own[number] = {name: tensor[at].cpu().numpy() for name, tensor in batch.items()}
         return {number: arrays for part in ranks.gather(own) for number, arrays in part.items()}
 
     @torch.no_grad()
     def outputs(
         self, model: Operator, samples: np.ndarray, shift: Shift | None = None
-    ) -> Iterator[tuple[np.ndarray, Tensor, Tensor, Tensor]]:
-        """This rank's places in `samples`, with their logits, labels and traits."""
-        for places, pixels, labels in self._batches(model, samples):
-            shifted = shift(pixels, samples[places]) if shift and len(places) else pixels
-            logits, traits = tiled_outputs(model, self._normalised(model, shifted))
-            yield places, logits, labels, traits
+    ) -> Iterator[tuple[np.ndarray, Outputs, Tensor]]:
+        """This rank's places in `samples`, with their outputs and labels."""
+        for places, batch in self._batches(model, samples):
+            shifted = shift(batch, samples[places]) if shift and len(places) else batch
+            yield places, tiled_outputs(model, self._inputs(model, shifted)), batch["labels"]
 
-    def _scored(self, outputs: Outputs, samples: np.ndarray, with_bins: bool, joint: bool) -> Scores:
+    def _scored(self, outputs: Answers, samples: np.ndarray, with_bins: bool, joint: bool) -> Scores:
         labels, groups = self.labels[samples], self.groups[samples]
         if self.task == "segment":
             return score_pixels(outputs, labels, groups, with_bins, joint)
         return score_images(outputs, labels, groups, joint)
 
-    def _normalised(self, model: Operator, pixels: Tensor) -> Tensor:
-        return normalise(pixels, self._preprocessing).to(model.bias.dtype)
+    def _inputs(self, model: Operator, batch: Batch) -> Batch:
+        return model_inputs(batch, self.preprocessing, model.dtype)
 
-    def _batches(self, model: Operator, samples: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
+    def _batches(self, model: Operator, samples: np.ndarray) -> Iterator[tuple[np.ndarray, Batch]]:
         """`samples` ascend, and count through the splits."""
         first = 0
         for reader in self._readers:
-            for numbers, pixels, labels in evaluation_batches(
+            for numbers, batch in evaluation_batches(
                 reader,
                 samples[(samples >= first) & (samples < first + len(reader))] - first,
                 batch_size=self._batch_size,
                 rank=ranks.rank(),
                 ranks=ranks.count(),
-                device=model.bias.device,
+                device=model.device,
             ):
-                yield samples.searchsorted(numbers + first), pixels, labels
+                yield samples.searchsorted(numbers + first), batch
             first += len(reader)
 
 

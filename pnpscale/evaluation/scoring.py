@@ -20,7 +20,7 @@ CLASSES = (Label.NOT_P, Label.P)
 BINS, BIN_WIDTH = 4096, 1 / 128
 
 Classes = tuple[ClassScores, ...]  # negatives, positives
-Outputs = Iterable[tuple[np.ndarray, Tensor, Tensor]]  # sample numbers, logits, labels
+Answers = Iterable[tuple[np.ndarray, Tensor, Tensor]]  # sample numbers, logits, labels
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Scores:
     units: Classes
 
 
-def score_images(outputs: Outputs, labels: np.ndarray, groups: np.ndarray, joint: bool = False) -> Scores:
+def score_images(outputs: Answers, labels: np.ndarray, groups: np.ndarray, joint: bool = False) -> Scores:
     mine = torch.zeros(len(labels), dtype=torch.float64)
     for numbers, batch_logits, _ in outputs:
         mine[numbers] = batch_logits[: len(numbers)].double().cpu()
@@ -52,7 +52,7 @@ def _mean_loss(logits: Tensor, labels: Tensor, shift: float) -> float:
 
 
 def score_pixels(
-    outputs: Outputs, labels: np.ndarray, groups: np.ndarray, with_bins: bool, joint: bool = False
+    outputs: Answers, labels: np.ndarray, groups: np.ndarray, with_bins: bool, joint: bool = False
 ) -> Scores:
     """Dice and IoU are means over images, at 0.5. An empty mask scores 1 if nothing is found, else 0."""
     has_class = np.stack([labels != Label.IGNORE, labels != Label.IGNORE if joint else labels == Label.P])

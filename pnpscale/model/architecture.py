@@ -1,10 +1,13 @@
 """The description of a model: fixed outer widths, and the groups that each layer has now."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 MAX_TOKEN_GRID = 7  # the tokenizer halves the image until its side is at most this
+EMBEDDING = 64  # the width of what a self-supervised objective sees
 
 
 @dataclass(frozen=True)
@@ -39,44 +42,90 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Backbone:
+    """A timm network in place of the tokenizer's convolutions."""
+
+    name: str
+    sides: list[int]  # of its feature maps, from the finest
+    widths: list[int]
+    parameters: int
+    flops: int
+
+
+@dataclass(frozen=True)
+class RowShape:
+    """A table row is a token per field, followed by a token per subword of its text."""
+
+    symbols: int
+    fields: int
+    words: int  # at most
+    usual_words: int  # what costs are counted for
+
+
+@dataclass(frozen=True)
 class Architecture:
-    task: str
+    task: str  # classify, segment or pretrain
     size: int
-    channels: int
+    channels: int  # 0 without images
     stem_width: int
     token_width: int
     depth: int  # the most GMLP-attention blocks that the model can have
     groups: dict[str, list[int]] = dataclasses.field(default_factory=dict)  # ids, in tensor order
+    backbone: Backbone | None = None
+    rows: RowShape | None = None
+    prototypes: int = 0  # DINO's classes. With them comes a teacher.
+    frozen: list[str] = dataclasses.field(default_factory=list)  # parts that neither learn nor evolve
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Architecture":
+        nested = {"backbone": Backbone, "rows": RowShape}
+        return cls(**saved | {key: kind(**saved[key]) for key, kind in nested.items() if saved.get(key)})
 
     @cached_property
     def sides(self) -> list[int]:
         """The side of the feature map after each tokenizer stage."""
+        if self.backbone or not self.channels:
+            return self.backbone.sides if self.backbone else []
         sides = [-(-self.size // 2)]
         while sides[-1] > MAX_TOKEN_GRID:
             sides.append(-(-sides[-1] // 2))
         return sides
 
     @cached_property
+    def widths(self) -> list[int]:
+        own = [min(self.stem_width * 2**stage, self.token_width) for stage in range(len(self.sides))]
+        return self.backbone.widths if self.backbone else own
+
+    @property
+    def image_tokens(self) -> int:
+        return self.sides[-1] ** 2 if self.channels else 0
+
+    @cached_property
     def layers(self) -> dict[str, Layer]:
         """Every layer that the model can have, in the order in which it runs."""
-        widths = [min(self.stem_width * 2**stage, self.token_width) for stage in range(len(self.sides))]
-        token, tokens = self.token_width, self.sides[-1] ** 2
-        layers = {}
+        widths, token, layers = self.widths, self.token_width, {}
         for stage, (before, width, side) in enumerate(
-            zip([self.channels, *widths], widths, self.sides, strict=False)
+            zip([self.channels, *widths], widths, [] if self.backbone else self.sides, strict=False)
         ):
             down = Layer("tokenizer", before, width, width // 2, side**2, kernel=3, stride=2)
             layers[f"down{stage}"] = down
             layers[f"refine{stage}"] = dataclasses.replace(
                 down, inputs=width, stride=1, residual=True, follows=f"down{stage}"
             )
-        layers["projection"] = Layer("projection", widths[-1], token, token // 2, tokens)
+        row_tokens = self.rows.fields + self.rows.usual_words if self.rows else 0
+        if self.channels:
+            layers["projection"] = Layer("projection", widths[-1], token, token // 2, self.image_tokens)
+        if self.rows:
+            layers["row_projection"] = Layer("projection", token, token, token // 2, row_tokens)
+        tokens, projection = self.image_tokens + row_tokens, list(layers)[-1]
         for block in range(self.depth):
             for kind, group_size in (("gmlp", token // 2), ("attention", min(token // 4, 64))):
-                follows = f"{kind}{block - 1}" if block else "projection"
+                follows = f"{kind}{block - 1}" if block else projection
                 layers[f"{kind}{block}"] = Layer(
                     kind, token, token, group_size, tokens, residual=True, follows=follows
                 )
+        if self.task == "pretrain":
+            return layers | {"projector": Layer("head", token, EMBEDDING, token, 1)}
         if self.task == "classify":
             return layers | {"head": Layer("head", token, 1, token // 4, 1)}
         for stage in reversed(range(len(widths))):
@@ -92,23 +141,44 @@ class Architecture:
         return len(self.groups.get(layer, ()))
 
     @property
+    def ungated(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the tensors that belong to no layer."""
+        rows, token = self.rows, self.token_width
+        shapes = {
+            "position": (self.image_tokens, token),
+            "symbols": (rows.symbols if rows else 0, token),
+            "slots": (rows.fields + rows.words if rows else 0, token),
+            "prototypes": (self.prototypes, EMBEDDING),
+            "bias": (int(self.task != "pretrain"),),
+        }
+        return {name: shape for name, shape in shapes.items() if shape[0]}
+
+    @property
+    def _part_flops(self) -> dict[str, int]:
+        own = {name: self.count(name) * layer.group_flops for name, layer in self.layers.items()}
+        return own | ({"backbone": self.backbone.flops} if self.backbone else {})
+
+    @property
     def flops(self) -> int:
-        """Forward cost of the groups on one sample."""
-        return sum(self.count(name) * layer.group_flops for name, layer in self.layers.items())
+        """Forward cost of one sample."""
+        return sum(self._part_flops.values())
 
     @property
     def training_flops(self) -> int:
         """Forward and backward cost of one sample, as FlopCounterMode counts it."""
-        stem = self.layers["down0"]
-        image_gradient = (
-            2 * stem.positions * stem.kernel**2 * stem.inputs * stem.group_size * self.count("down0")
-        )
-        return 3 * self.flops - image_gradient
+        flops = sum(cost * (1 if name in self.frozen else 3) for name, cost in self._part_flops.items())
+        if (stem := self.layers.get("down0")) and "down0" not in self.frozen:  # images need no gradient
+            flops -= 2 * stem.positions * stem.kernel**2 * stem.inputs * stem.group_size * self.count("down0")
+        return flops
 
     @property
     def parameters(self) -> int:
-        ungated = self.sides[-1] ** 2 * self.token_width + 1
-        return ungated + sum(self.count(name) * layer.group_parameters for name, layer in self.layers.items())
+        gated = sum(self.count(name) * layer.group_parameters for name, layer in self.layers.items())
+        return (
+            gated
+            + sum(map(math.prod, self.ungated.values()))
+            + (self.backbone.parameters if self.backbone else 0)
+        )
 
     def with_groups(self, groups: dict[str, list[int]]) -> "Architecture":
         return dataclasses.replace(

@@ -1,7 +1,9 @@
 """The saved model: `weights.safetensors`, and `model.json` with everything else that predicting needs."""
 
+import contextlib
 import dataclasses
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +20,7 @@ from pnpscale.model.familiarity import Familiarity
 from pnpscale.model.operator import Operator, blank
 from pnpscale.storage import read_manifest, write_manifest, write_whole
 
-FORMAT = 2
+FORMAT = 3
 FAMILIARITY = ("familiarity.centre", "familiarity.whitening")  # format 1 has neither
 
 
@@ -26,16 +28,16 @@ FAMILIARITY = ("familiarity.centre", "familiarity.whitening")  # format 1 has ne
 class Description:
     architecture: Architecture
     preprocessing: Preprocessing
-    band: Band
+    band: Band | None  # a pretrained model has none
     provenance: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Bundle:
-    folder: UPath
     description: Description
     model: Operator
     familiarity: Familiarity | None
+    band: Band
 
 
 def save_bundle(
@@ -55,22 +57,49 @@ def load_bundle(folder: UPath, device: str = "cpu") -> Bundle:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     elif device == "cuda" and not torch.cuda.is_available():
         raise UserError("device=cuda was asked for, but there is no GPU. Set device=cpu.")
-    if (folder / "model" / "model.json").exists():
-        folder = folder / "model"
-    manifest = read_manifest(folder / "model.json", "a model saved by pnpscale.train", FORMAT)
-    try:
+    description = read_description(folder)
+    if not description.band:
+        raise UserError(
+            f"{folder} is only pretrained, and answers nothing yet. Run train with init={folder}."
+        )
+    weights, architecture = read_weights(folder), description.architecture
+    # A backbone may compute tensors that are not saved, so it needs storage from the start.
+    model = Operator(architecture) if architecture.backbone else blank(architecture)
+    familiarity = Familiarity(*map(weights.pop, FAMILIARITY)) if FAMILIARITY[0] in weights else None
+    with _intact(folder):
+        model.load_state_dict(weights, assign=True)
+    return Bundle(description, model.to(device), familiarity, description.band)
+
+
+def read_description(folder: UPath) -> Description:
+    manifest = _manifest(folder)[1]
+    with _intact(folder):
+        return Description(
+            Architecture.from_json(manifest["architecture"]),
+            Preprocessing.from_json(manifest["preprocessing"]),
+            manifest["band"] and Band(**manifest["band"]),
+            manifest["provenance"],
+        )
+
+
+def read_weights(folder: UPath) -> dict[str, Tensor]:
+    folder, manifest = _manifest(folder)
+    with _intact(folder):
         content = (folder / "weights.safetensors").read_bytes()
         if zlib.crc32(content) != manifest["weights_crc32"]:
             raise ValueError("weights.safetensors is not the file that was saved")
-        description = Description(
-            Architecture(**manifest["architecture"]),
-            Preprocessing(**manifest["preprocessing"]),
-            Band(**manifest["band"]),
-            manifest["provenance"],
-        )
-        weights, model = safetensors.torch.load(content), blank(description.architecture)
-        familiarity = Familiarity(*map(weights.pop, FAMILIARITY)) if FAMILIARITY[0] in weights else None
-        model.load_state_dict(weights, assign=True)
+        return safetensors.torch.load(content)
+
+
+def _manifest(folder: UPath) -> tuple[UPath, dict[str, Any]]:
+    if (folder / "model" / "model.json").exists():
+        folder = folder / "model"
+    return folder, read_manifest(folder / "model.json", "a finished run or its model", FORMAT)
+
+
+@contextlib.contextmanager
+def _intact(folder: UPath) -> Iterator[None]:
+    try:
+        yield
     except (FileNotFoundError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise Damaged(f"The model in {folder} is damaged ({error}). Copy it again from its run.") from None
-    return Bundle(folder, description, model.to(device), familiarity)

@@ -3,6 +3,7 @@
 from pnpscale.model.architecture import Architecture, Layer
 
 GIB = 2**30
+BACKBONE_FLOPS_PER_VALUE = 400  # about that of ResNet-50
 
 
 def memory_per_rank(
@@ -15,6 +16,7 @@ def memory_per_rank(
         "weights": whole / ranks + largest if stage == 3 else whole,
         "gradients": whole / ranks + largest if stage >= 2 else whole,
         "optimizer": 16 * parameters / ranks,  # fp32 weights, gradients and two moments
+        **({"teacher": 4 * parameters} if architecture.prototypes else {}),
         "activations": samples * value_bytes * saved_values(architecture),
     }
 
@@ -22,7 +24,10 @@ def memory_per_rank(
 def saved_values(architecture: Architecture) -> int:
     """How many numbers the backward pass keeps per sample."""
     layers = architecture.layers
-    return sum(_saved(layers[name], len(ids)) for name, ids in architecture.groups.items())
+    own = sum(_saved(layers[name], len(ids)) for name, ids in architecture.groups.items())
+    if (backbone := architecture.backbone) and "backbone" not in architecture.frozen:
+        own += backbone.flops // BACKBONE_FLOPS_PER_VALUE
+    return own
 
 
 def _saved(layer: Layer, groups: int) -> int:

@@ -1,4 +1,4 @@
-"""The `export` command: a bundle as one ONNX graph, from pixels to decisions."""
+"""The `export` command: a bundle as one ONNX graph, from inputs to decisions."""
 
 import contextlib
 import dataclasses
@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import warnings
+from functools import partial
 from importlib.util import find_spec
 
 import numpy as np
@@ -13,9 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from pnpscale.config.deploy import ExportConfig
+from pnpscale.data.batches import Batch, on_unit_scale
+from pnpscale.data.dataset import Preprocessing
+from pnpscale.data.reader import input_layout
 from pnpscale.errors import UserError
 from pnpscale.model.bundle import Bundle, load_bundle
-from pnpscale.model.operator import normalise
+from pnpscale.model.operator import model_inputs
 from pnpscale.model.tiles import tiled_outputs
 from pnpscale.storage import locate, write_whole
 
@@ -25,18 +29,20 @@ MOST_PARAMETERS = 500_000_000  # one protobuf file holds 2 GB
 
 
 class Deployed(nn.Module):
-    """uint8 images at the packed size, to probabilities and decisions: 0 not-P, 1 undecided, 2 P."""
+    """What `Predictor.encode` gives, to probabilities and decisions: 0 not-P, 1 undecided, 2 P."""
 
     def __init__(self, bundle: Bundle) -> None:
         super().__init__()
         self.model, self._bundle = bundle.model, bundle
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        description, familiarity = self._bundle.description, self._bundle.familiarity
-        logits, traits = tiled_outputs(self.model, normalise(images.float() / 255, description.preprocessing))
+    def forward(self, inputs: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        description, familiarity, band = self._bundle.description, self._bundle.familiarity, self._bundle.band
+        logits, _, traits = tiled_outputs(
+            self.model, model_inputs(on_unit_scale(inputs), description.preprocessing)
+        )
         unfamiliar = (familiarity.strangeness(traits) if familiarity else traits[:, 0] * 0) > 1
         # In fp32 a probability near 1 is too coarse to compare with the band, and a logit is not.
-        edges = torch.tensor([description.band.lower, description.band.upper], dtype=torch.float64)
+        edges = torch.tensor([band.lower, band.upper], dtype=torch.float64)
         lower, upper = (edges.log() - (1 - edges).log()).float()
         decisions = 1 + (logits > upper).int() - (logits < lower).int()
         withheld = unfamiliar.view(-1, *[1] * (logits.ndim - 1))
@@ -50,33 +56,42 @@ def export(config: ExportConfig) -> None:
     out = out if out.suffix.lower() == ".onnx" else out / "model.onnx"
     if bundle.description.architecture.parameters > MOST_PARAMETERS:
         raise UserError(f"export takes models of at most {MOST_PARAMETERS:,} parameters.")
-    deployed, pixels = Deployed(bundle).eval(), bundle.description.preprocessing
-    shape = 5, pixels.size, pixels.size, pixels.channels
-    examples = torch.from_numpy(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
+    deployed, examples = Deployed(bundle).eval(), partial(_examples, bundle.description.preprocessing)
+    batch = torch.export.Dim("batch")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         program = torch.onnx.export(
             deployed,
-            (examples[:2],),
-            input_names=["images"],
+            kwargs={"inputs": examples(2)},
+            input_names=list(examples(2)),
             output_names=OUTPUTS,
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamic_shapes={"inputs": {name: {0: batch} for name in examples(2)}},
         )
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.model.metadata_props["pnpscale"] = json.dumps(dataclasses.asdict(bundle.description))
     content = program.model_proto.SerializeToString()
-    difference = max(_difference(content, deployed, images) for images in (examples[:1], examples))
+    difference = max(_difference(content, deployed, examples(count)) for count in (1, 5))
     if not difference <= TOLERANCE:
         raise UserError(f"Nothing was written: onnxruntime's probabilities differ by {difference:.2g}.")
     write_whole(out, content)
     print(f"Wrote {out}. In onnxruntime its probabilities are within {difference:.1g} of PyTorch's.")
 
 
+def _examples(preprocessing: Preprocessing, count: int) -> Batch:
+    random, symbols = np.random.default_rng(0), preprocessing.rows.symbols if preprocessing.rows else 0
+    limits = {"images": 256, "pictured": 2, "symbols": symbols, "values": 3}
+    return {
+        name: torch.from_numpy(random.integers(limits[name], size=(count, *shape)).astype(kind))
+        for name, kind, shape in input_layout(preprocessing)
+    }
+
+
 @torch.no_grad()
-def _difference(content: bytes, deployed: Deployed, images: Tensor) -> float:
+def _difference(content: bytes, deployed: Deployed, inputs: Batch) -> float:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return float(np.abs(session.run(None, {"images": images.numpy()})[0] - deployed(images)[0].numpy()).max())
+    arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
+    return float(np.abs(session.run(None, arrays)[0] - deployed(inputs)[0].numpy()).max())

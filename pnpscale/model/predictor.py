@@ -1,109 +1,162 @@
-"""A saved model applied to users' images, without Ray or DeepSpeed."""
+"""A saved model applied to users' cases, without Ray or DeepSpeed."""
 
 import contextlib
 import dataclasses
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch.nn import functional
-from upath import UPath
 
 from pnpscale.cores import usable_cores
-from pnpscale.data.files import SourceFile, list_images
+from pnpscale.data.batches import as_batch, on_unit_scale
+from pnpscale.data.dataset import Preprocessing
+from pnpscale.data.files import SourceFile
 from pnpscale.data.images import fit_array, load_image
+from pnpscale.data.inputs import Case, Input, image_cases, row_cases
+from pnpscale.data.reader import input_layout
 from pnpscale.errors import UserError
 from pnpscale.model.bundle import load_bundle
-from pnpscale.model.operator import normalise
+from pnpscale.model.operator import model_inputs
 from pnpscale.model.tiles import tiled_outputs
 from pnpscale.storage import Location, locate
 
-BATCH_PIXELS = 2**18
+BATCH_PIXELS, MOST_CASES = 2**18, 512
 MASK_VALUES = (np.uint8(0), np.uint8(128), np.uint8(255))  # not-P, undecided, P
 
-Input = Location | SourceFile | np.ndarray | Image.Image
-Loaded = tuple[np.ndarray, tuple[int, int]] | UserError
+Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Prediction:
-    source: str  # a file's name under the input root, or an array's position among the inputs
+    source: str  # a file's name under the input root, a table's name and row, or a position among the inputs
     probability: float | None  # in segmentation, that of the most likely pixel
     decision: str  # P, not-P, undecided or unreadable
     mask: np.ndarray | None = None  # MASK_VALUES, at the input's own size
     error: str | None = None
     reason: str = ""  # why it is undecided or unreadable
+    id: str | None = None  # the row's, if the table has the column that pack took for ids
+    cut: bool = False  # its text is longer than the model reads
+
+
+@dataclass(frozen=True)
+class Loaded:
+    inputs: Arrays
+    shape: tuple[int, int]  # of the original image
+    cut: bool
 
 
 class Predictor:
     def __init__(self, path: Location, device: str = "auto") -> None:
         self._bundle = load_bundle(locate(path), device)
-        self.description, self.band = self._bundle.description, self._bundle.description.band
+        self.description, self.band = self._bundle.description, self._bundle.band
+        self._preprocessing = self.description.preprocessing
 
-    def predict(self, inputs: Input | Iterable[Input]) -> list[Prediction]:
-        """An answer per image, in order. An input is a file, folder, zip, URL, Pillow image or array."""
-        return list(self.stream(inputs))
+    def predict(self, inputs: Input | Iterable[Input], decimal: str | None = None) -> list[Prediction]:
+        """An answer per case, in order.
 
-    def stream(self, inputs: Input | Iterable[Input]) -> Iterator[Prediction]:
-        """As `predict`, holding only two batches at a time."""
-        images, size = _named_images(inputs), self.description.preprocessing.size
-        batches = iter(lambda: list(itertools.islice(images, batch_size(size))), [])
-        with ThreadPoolExecutor(min(usable_cores(), 8)) as threads:
-            loading = (
-                [(name, threads.submit(self._load, image)) for name, image in batch] for batch in batches
-            )
-            for batch, _ in itertools.pairwise(
-                itertools.chain(loading, [[]])
-            ):  # starts the next batch loading
-                yield from self._answer([(name, future.result()) for name, future in batch])
+        For a model of images, an input is a file, folder, zip, URL, Pillow image or array. For one of rows,
+        it is a table file, a data frame or a mapping from column to value.
+        """
+        return list(self.stream(inputs, decimal))
 
-    def _load(self, image: SourceFile | np.ndarray) -> Loaded:
-        size, channels = self.description.preprocessing.size, self.description.preprocessing.channels
+    def stream(self, inputs: Input | Iterable[Input], decimal: str | None = None) -> Iterator[Prediction]:
+        """As `predict`, holding only two batches of images at a time."""
+        cases, count = self._cases(inputs, decimal), batch_size(self._preprocessing)
+        batches = iter(lambda: list(itertools.islice(cases, count)), [])
+        with ThreadPoolExecutor(min(usable_cores(), 8) if self._preprocessing.channels else 1) as threads:
+            loading = ([(case, threads.submit(self._load, case)) for case in batch] for batch in batches)
+            # Taking pairs starts the next batch loading.
+            for batch, _ in itertools.pairwise(itertools.chain(loading, [[]])):
+                yield from self._answer([(case, future.result()) for case, future in batch])
+
+    def encode(self, inputs: Input | Iterable[Input], decimal: str | None = None) -> Arrays:
+        """The inputs of the exported ONNX graph."""
+        cases = []
+        for case in self._cases(inputs, decimal):
+            if isinstance(loaded := self._load(case), str):
+                raise UserError(f"{case.source}: {loaded}")
+            cases.append(loaded)
+        return self._stacked(cases)
+
+    def _cases(self, inputs: Input | Iterable[Input], decimal: str | None) -> Iterator[Case]:
+        rows = self._preprocessing.rows
+        return row_cases(inputs, rows, decimal) if rows else image_cases(inputs)
+
+    def _load(self, case: Case) -> Loaded | str:
+        """Or why it cannot be read."""
+        size, channels, rows = (
+            self._preprocessing.size,
+            self._preprocessing.channels,
+            self._preprocessing.rows,
+        )
+        inputs, shape, cut = {"pictured": np.array(case.image is not None)}, (size, size), False
         try:
-            if isinstance(image, SourceFile):
-                return load_image(image.read(), size, channels)
-            return fit_array(image, size, channels), (image.shape[0], image.shape[1])
+            if isinstance(case.image, SourceFile):
+                inputs["images"], shape = load_image(case.image.read(), size, channels)
+            elif case.image is not None:
+                inputs["images"] = fit_array(case.image, size, channels)
+                shape = case.image.shape[0], case.image.shape[1]
         except UserError as error:
-            return error
+            return str(error)
+        if rows:
+            inputs["symbols"], inputs["values"], cut = rows.encode(case.cells or {})
+        return case.fault or Loaded(inputs, shape, cut)
 
-    def _answer(self, batch: list[tuple[str, Loaded]]) -> Iterator[Prediction]:
-        readable = [loaded[0] for _, loaded in batch if not isinstance(loaded, UserError)]
-        outputs = zip(*self._outputs(np.stack(readable)), strict=True) if readable else iter(())
-        for name, loaded in batch:
-            if isinstance(loaded, UserError):
-                yield Prediction(name, None, "unreadable", error=str(loaded), reason=str(loaded))
+    def _stacked(self, cases: list[Loaded]) -> Arrays:
+        arrays = {
+            name: np.zeros((len(cases), *shape), kind)
+            for name, kind, shape in input_layout(self._preprocessing)
+        }
+        for name, array in arrays.items():
+            for at, case in enumerate(cases):
+                array[at] = case.inputs.get(name, 0)
+        return arrays
+
+    def _answer(self, batch: list[tuple[Case, Loaded | str]]) -> Iterator[Prediction]:
+        readable = [loaded for _, loaded in batch if isinstance(loaded, Loaded)]
+        outputs = zip(*self._outputs(self._stacked(readable)), strict=True) if readable else iter(())
+        for case, loaded in batch:
+            if isinstance(loaded, str):
+                yield Prediction(case.source, None, "unreadable", error=loaded, reason=loaded, id=case.id)
                 continue
             (logits, unfamiliar), mask = next(outputs), None
             band = dataclasses.replace(self.band, lower=0, upper=1) if unfamiliar else self.band
             if logits.ndim:
                 full = functional.interpolate(
-                    torch.from_numpy(logits)[None, None], loaded[1], mode="bilinear", antialias=True
+                    torch.from_numpy(logits)[None, None], loaded.shape, mode="bilinear", antialias=True
                 )
                 logits = full[0, 0].numpy()
                 mask = band.choose(_probabilities(logits), MASK_VALUES)
             probability = float(_probabilities(logits.max()))
             decision = str(band.choose(probability))
-            yield Prediction(name, probability, decision, mask, reason=reason(decision, unfamiliar))
+            yield Prediction(
+                case.source,
+                probability,
+                decision,
+                mask,
+                None,
+                reason(decision, unfamiliar),
+                case.id,
+                loaded.cut,
+            )
 
-    def _outputs(self, pixels: np.ndarray) -> tuple[np.ndarray, list[bool]]:
+    def _outputs(self, arrays: Arrays) -> tuple[np.ndarray, list[bool]]:
         """Logits, and which inputs are unfamiliar."""
         model, familiarity = self._bundle.model, self._bundle.familiarity
-        images = normalise(
-            torch.from_numpy(pixels).to(model.bias.device) / 255, self.description.preprocessing
-        )
+        batch = model_inputs(on_unit_scale(as_batch(arrays, model.device)), self._preprocessing)
         with full_precision():
-            logits, traits = tiled_outputs(model, images)
-        unfamiliar = (familiarity.strangeness(traits) > 1).tolist() if familiarity else [False] * len(pixels)
+            logits, _, traits = tiled_outputs(model, batch)
+        unfamiliar = (familiarity.strangeness(traits) > 1).tolist() if familiarity else [False] * len(logits)
         return logits.cpu().numpy(), unfamiliar
 
 
-def batch_size(side: int) -> int:
-    return max(BATCH_PIXELS // side**2, 1)
+def batch_size(preprocessing: Preprocessing) -> int:
+    slots = preprocessing.rows.slots if preprocessing.rows else 0
+    return min(max(BATCH_PIXELS // (preprocessing.size**2 + slots**2 // 8 + 1), 1), MOST_CASES)
 
 
 def reason(decision: str, unfamiliar: bool) -> str:
@@ -119,20 +172,3 @@ def full_precision() -> Iterator[None]:
 
 def _probabilities(logits: np.ndarray) -> np.ndarray:
     return torch.as_tensor(logits).double().sigmoid().numpy()
-
-
-def _named_images(inputs: Input | Iterable[Input]) -> Iterator[tuple[str, SourceFile | np.ndarray]]:
-    if isinstance(inputs, np.ndarray):
-        single = inputs.ndim < 3 or (inputs.ndim == 3 and inputs.shape[2] <= 4)
-    else:
-        single = isinstance(inputs, str | os.PathLike | UPath) or not isinstance(inputs, Iterable)
-    for position, item in enumerate([inputs] if single else inputs):  # type: ignore[arg-type]
-        if isinstance(item, SourceFile):
-            yield item.name, item
-        elif isinstance(item, str | os.PathLike | UPath):
-            yield from ((file.name, file) for file in list_images(str(item)))
-        elif isinstance(item, Image.Image):
-            picture = ImageOps.exif_transpose(item)
-            yield str(position), np.asarray(picture if picture.mode[0] in "IF" else picture.convert("RGB"))
-        else:
-            yield str(position), np.asarray(item)

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from pnpscale.model.operator import Operator
+from pnpscale.data.batches import Batch
+from pnpscale.model.operator import Operator, Outputs
 
 OVERLAP = 0.25
 
@@ -18,20 +18,20 @@ def windows(size: int, tile: int) -> list[tuple[slice, slice, slice]]:
     return [(slice(None), rows, columns) for rows in spans for columns in spans]
 
 
-def tiled_outputs(model: Operator, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Logits and traits, in fp32."""
-    size, tile = images.shape[1], model.architecture.size
-    if size == tile:
-        logits, traits = model(images, True)
-        return logits.float(), traits.float()
+def tiled_outputs(model: Operator, batch: Batch) -> Outputs:
+    """With traits, and in fp32."""
+    tile = model.architecture.size
+    if "images" not in batch or batch["images"].shape[1] == tile:
+        return Outputs(*(tensor.float() for tensor in model(batch, True)))
     # A tile knows least at its edges, so it counts least there.
+    images, each = batch["images"], []
     ramp = torch.arange(1.0, tile + 1, device=images.device)
     ramp = torch.minimum(ramp, ramp.flip(0))
     weight = ramp[:, None] * ramp
-    logits, weights, each = ramp.new_zeros(images.shape[:3]), ramp.new_zeros(1, size, size), []
-    for window in windows(size, tile):
-        own, traits = model(images[window], True)
+    logits, weights = ramp.new_zeros(images.shape[:3]), ramp.new_zeros(1, *images.shape[1:3])
+    for window in windows(images.shape[1], tile):
+        own, *others = model({"images": images[window]}, True)
         logits[window] += own * weight
         weights[window] += weight
-        each.append(traits.float())
-    return logits / weights, torch.stack(each).mean(0)
+        each.append(others)
+    return Outputs(logits / weights, *(torch.stack(kind).float().mean(0) for kind in zip(*each, strict=True)))

@@ -9,8 +9,10 @@ from torch.nn import functional
 
 from pnpscale.model.architecture import Layer
 
+Present = Tensor | None  # samples × positions, or × 1: False for padding and for a lacking image
 # Sees a unit's features before normalisation and after activation, and returns the latter or a stand-in.
-Probe = Callable[[Tensor, Tensor], Tensor]
+Probe = Callable[[Tensor, Tensor, Present], Tensor]
+HIDDEN = -1e4  # a score that softmax makes 0. Infinity would give NaN for a case without any token.
 SILU_MEAN = 0.21  # of a standard normal input
 
 
@@ -33,17 +35,17 @@ class GatedUnit(nn.Module):
     def weight_shape(self, hidden: int) -> tuple[int, ...]:
         return hidden, self.layer.inputs
 
-    def expand(self, x: Tensor) -> Tensor:
+    def expand(self, x: Tensor, present: Present) -> Tensor:
         return functional.linear(functional.layer_norm(x, x.shape[-1:]), self.weight, self.bias)
 
     def activate(self, expanded: Tensor) -> Tensor:
         return functional.silu(expanded)
 
-    def forward(self, x: Tensor) -> Tensor:
-        expanded = self.expand(x)
+    def forward(self, x: Tensor, present: Present = None) -> Tensor:
+        expanded = self.expand(x, present)
         hidden = self.activate(expanded)
         if self.probe:
-            hidden = self.probe(expanded, hidden)
+            hidden = self.probe(expanded, hidden, present)
         # Gating the features or the weights gives one result, so take whichever are fewer.
         if self.layer.positions > self.layer.outputs:
             contracted = functional.linear(hidden, self._gated(self.output))
@@ -65,7 +67,7 @@ class ConvolutionUnit(GatedUnit):
     def weight_shape(self, hidden: int) -> tuple[int, ...]:
         return hidden, self.layer.kernel, self.layer.kernel, self.layer.inputs
 
-    def expand(self, x: Tensor) -> Tensor:
+    def expand(self, x: Tensor, present: Present) -> Tensor:
         image, kernel = x.permute(0, 3, 1, 2), self.weight.permute(0, 3, 1, 2)
         return functional.conv2d(image, kernel, None, self.layer.stride, self.layer.kernel // 2).permute(
             0, 2, 3, 1
@@ -84,14 +86,16 @@ class AttentionUnit(GatedUnit):
     def weight_shape(self, hidden: int) -> tuple[int, ...]:
         return 3 * hidden, self.layer.inputs
 
-    def expand(self, x: Tensor) -> Tensor:
+    def expand(self, x: Tensor, present: Present) -> Tensor:
         projected = functional.linear(functional.layer_norm(x, x.shape[-1:]), self.weight)
         query, key, value = projected.unflatten(-1, (self.groups, 3, -1)).permute(3, 0, 2, 1, 4)
         query = query + self.bias.view(self.groups, 1, -1)
+        mask = None if present is None else (~present)[:, None, None].to(x.dtype) * HIDDEN
         if x.is_cuda:
-            mixed = functional.scaled_dot_product_attention(query, key, value)
+            mixed = functional.scaled_dot_product_attention(query, key, value, mask)
         else:  # the fused CPU kernel has a slow backward pass in bf16, and FlopCounterMode does not count it
-            mixed = (query @ key.mT * self.layer.group_size**-0.5).softmax(-1) @ value
+            scores = query @ key.mT * self.layer.group_size**-0.5
+            mixed = (scores if mask is None else scores + mask).softmax(-1) @ value
         return mixed.transpose(1, 2).flatten(2)
 
     def activate(self, expanded: Tensor) -> Tensor:

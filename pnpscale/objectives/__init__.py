@@ -1,1 +1,1 @@
-"""What training minimises, per sample."""
+"""What training minimises."""

@@ -21,7 +21,7 @@ class BandLoss(Supervised):
         self, config: TrainConfig, prior_shift: float, shares: list[float], state: dict[str, list[float]]
     ) -> None:
         """`shares` are the parts of a batch that hold not-P and P."""
-        super().__init__(prior_shift)
+        super().__init__(prior_shift, config.loss.regions)
         self._mass, band, device = config.loss.band_mass, config.band, ranks.device()
         self._upper, self._lower = math.log(1 / band.alpha - 1), -math.log(1 / band.beta - 1)
         self._limits = torch.tensor(band.limits, device=device)
@@ -48,3 +48,7 @@ class BandLoss(Supervised):
     @property
     def state(self) -> dict[str, list[float]]:
         return {"multipliers": self._multipliers.tolist()}
+
+    @property
+    def logged(self) -> dict[str, list[float]]:
+        return self.state

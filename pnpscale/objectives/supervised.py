@@ -1,31 +1,47 @@
 """Classification and segmentation losses. Each is per sample, so ranks can share one denominator."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pnpscale.data.batches import Batch
 from pnpscale.data.dataset import Label
+from pnpscale.objectives.objective import Network, Objective
+
+MARGIN = 0.5  # the cosine from the middle at which the regions of P and not-P begin
 
 
-class Supervised:
-    def __init__(self, prior_shift: float) -> None:
+class Supervised(Objective):
+    def __init__(self, prior_shift: float = 0.0, regions: float = 0.0) -> None:
         """`prior_shift` is how far repeating a rare class has moved the log-odds of P in training.
 
         The loss allows for it, so the model's probabilities fit the data as it came.
         """
-        self._prior_shift = prior_shift
+        self._prior_shift, self._regions = prior_shift, regions
+
+    def loss(self, student: Network, batch: Batch, teacher: Network | None = None) -> Tensor:
+        outputs = student(batch)
+        loss = self.losses(outputs.logits, batch["labels"]).sum()
+        if self._regions:
+            return loss + self._regions * region_losses(outputs.features, batch["labels"]).sum()
+        return loss
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self._prior_shift:
             logits = logits.float() + self._prior_shift * (labels != Label.AMBIGUOUS)
         return sample_losses(logits, labels)
 
-    def end_step(self, batch_size: int) -> None:
-        """Called on all ranks after each optimizer step."""
 
-    @property
-    def state(self) -> dict[str, list[float]]:
-        """What a checkpoint must keep."""
-        return {}
+def region_losses(features: Tensor, labels: Tensor) -> Tensor:
+    """P belongs near one pole, not-P near the other, and an ambiguous case on the equator.
+
+    The axis is fixed, so no statistic of the batch is needed.
+    """
+    axis = (-1.0) ** torch.arange(features.shape[1], device=features.device)
+    height = functional.cosine_similarity(features.float(), axis[None])
+    side = (labels == Label.P).float() - (labels == Label.NOT_P).float()
+    short = torch.where(labels == Label.AMBIGUOUS, height, (MARGIN - side * height).relu() * side)
+    return short.square()
 
 
 def sample_losses(logits: Tensor, labels: Tensor) -> Tensor:

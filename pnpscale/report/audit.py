@@ -1,5 +1,6 @@
 """`audit.html`: one self-contained page about what `pack` found."""
 
+import textwrap
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -19,23 +20,45 @@ _OVERLAYS = {Label.P: (255, 64, 32), Label.AMBIGUOUS: (255, 210, 0), Label.IGNOR
 
 
 def audit_page(
-    dataset: Dataset, found: list[Item], packed: list[Item], scan: Scan, findings: Findings, auc: float | None
+    dataset: Dataset,
+    found: list[Item],
+    packed: list[Item],
+    scan: Scan,
+    findings: Findings,
+    auc: float | None,
+    aucs: dict[str, float],
 ) -> str:
-    """`found` also holds the images that were left out as leaks."""
+    """`found` also holds the cases that were left out as leaks."""
     kept = set(packed)
     classes = defaultdict(list)
     for place in np.random.default_rng(0).permutation(len(packed)):
         classes[packed[place].label, packed[place].category or ""].append(packed[place])
     sets = sorted(duplicate_sets(found), key=lambda members: (set(members) <= kept, -len(members)))
     conflicts = list(filter(has_conflict, sets))
-    shapes = Counter(scan.facts[item].shape for item in packed)
+    shapes = Counter(scan.facts[item].shape for item in packed if item.image is not None)
+    rows = dataset.preprocessing.rows
     return render(
         "audit.html",
         dataset=dataset,
         findings=findings,
         auc=auc,
         suspicious_auc=SUSPICIOUS_AUC,
-        images=len(packed),
+        count=len(packed),
+        columns=[
+            {
+                "name": name,
+                "kind": kind,
+                "missing": sum(
+                    item.image is None if kind == "image" else name not in (item.row or {}) for item in packed
+                )
+                / len(packed),
+                "auc": aucs.get(name),
+            }
+            for name, kind in (rows.columns if rows else {}).items()
+        ],
+        cells=lambda item: textwrap.shorten(
+            "; ".join(map(str, (item.row or {}).values()))[:400], 160, placeholder="…"
+        ),
         splits=SPLITS,
         label_names=LABEL_NAMES,
         groups=Counter(split for split, _ in {(item.split, item.group) for item in packed}),
@@ -49,7 +72,7 @@ def audit_page(
             for (label, name), members in sorted(classes.items())
         ],
         shapes=shapes,
-        sides=np.percentile(list(shapes.elements()), [0, 50, 100], axis=0).astype(int),
+        sides=np.percentile(list(shapes.elements()), [0, 50, 100], axis=0).astype(int) if shapes else None,
         sets=sets,
         conflicts=conflicts,
         kept=kept,

@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from pnpscale.config.train import TrainConfig
 from pnpscale.job import prepare
 from pnpscale.model.memory import GIB, memory_per_rank
-from pnpscale.sen.budget import starting_architecture
+from pnpscale.sen.budget import largest_architecture
 
 
 def dry_run(config: TrainConfig) -> None:
@@ -19,8 +19,8 @@ def dry_run(config: TrainConfig) -> None:
             dataclasses.replace(config, run=dataclasses.replace(config.run, dir=folder)), time.time()
         )
     precision, value_bytes = ("bf16", 2) if config.precision == "bf16" else ("fp32", 4)
-    layout = config.zero.stage, config.workers, job.samples_at_once(config.workers), value_bytes
-    largest = starting_architecture(dataclasses.replace(config.sen, rule="none"), job.architecture)
+    layout = config.zero.stage, config.workers, job.views_at_once(config.workers), value_bytes
+    largest = largest_architecture(config.sen, job.architecture)
     columns = []
     for model in (job.architecture, largest):
         memory = memory_per_rank(model, *layout)
@@ -28,7 +28,7 @@ def dry_run(config: TrainConfig) -> None:
             {
                 "Parameters": f"{model.parameters:,}",
                 "Training FLOPs per sample": f"{model.training_flops:.3g}",
-                "Training FLOPs of all steps": f"{model.training_flops * job.batch_size * job.steps:.3g}",
+                "Training FLOPs of all steps": f"{job.step_flops(model) * job.steps:.3g}",
                 "Memory per rank, GiB": f"{sum(memory.values()) / GIB:.2f}",
                 **{f"  {use}": f"{size / GIB:.2f}" for use, size in memory.items()},
             }
@@ -37,7 +37,7 @@ def dry_run(config: TrainConfig) -> None:
     for name in columns[0]:
         table.add_row(name, *(column[name] for column in columns))
     print(
-        f"{job.steps:,} steps of {job.batch_size} samples at {largest.size} px; "
+        f"{job.steps:,} steps of {job.batch_size} samples{f' at {largest.size} px' if largest.size else ''}; "
         f"workers={config.workers}, ZeRO stage {config.zero.stage}, {precision}."
     )
     Console().print(table)

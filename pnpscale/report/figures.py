@@ -77,7 +77,9 @@ def risk_coverage(axes: Axes, table: Table) -> None:
 def loss(axes: Axes, table: Table) -> None:
     steps, val = np.array(table["step"]), np.array(table["val_loss"], float)
     axes.plot(steps, table["loss"], color=FAINT, linewidth=0.8, label="training")
-    axes.plot(steps[val >= 0], val[val >= 0], "o-", color=INK, markersize=3, label="validation")
+    axes.plot(
+        steps[np.isfinite(val)], val[np.isfinite(val)], "o-", color=INK, markersize=3, label="validation"
+    )
     for action, colour, width in (("grown", NOT_P, 2.0), ("pruned", P, 1.0)):
         if len(marked := steps[np.array(table[action]) > 0]):
             across = axes.get_xaxis_transform()
@@ -97,6 +99,24 @@ def growth(last_step: int, axes: Axes, table: Table) -> None:
         axes.annotate(counts[row, column], place, (3, 0), textcoords="offset points", va="center", fontsize=8)
     axes.set_yticks(np.arange(len(layers)) + 0.5, layers)
     axes.set(xlabel="step", ylim=(len(layers), 0))
+
+
+def monitor(title: str, untrained: float | None, best_step: int, axes: Axes, table: Table) -> None:
+    axes.plot(table["step"], table["value"], "o-", color=INK, markersize=3)
+    axes.axvline(best_step, linestyle="--", color=NOT_P, linewidth=1)
+    if untrained is not None:
+        axes.axhline(untrained, linestyle=":", color=FAINT)
+    axes.set(title=title, xlabel="step", xlim=(0, None))
+
+
+def feature_map(axes: Axes, table: Table) -> None:
+    x, y, kinds = (np.array(table[name]) for name in ("x", "y", "kind"))
+    colours = {"unlabelled": FAINT, "not-P": NOT_P, "P": P, "undecided": UNDECIDED, "ambiguous": UNDECIDED}
+    for kind, colour in colours.items():
+        if (chosen := kinds == kind).any():
+            axes.scatter(x[chosen], y[chosen], 14, color=colour, alpha=0.75, linewidths=0, label=kind)
+    axes.set(xticks=[], yticks=[], xlabel="first component", ylabel="second component")
+    _legend_above(axes)
 
 
 def _legend_above(axes: Axes) -> None:

@@ -1,7 +1,8 @@
-"""The `predict` command: a row per image, and a mask for a segmentation model."""
+"""The `predict` command: a row per case, and a mask for a segmentation model."""
 
 import csv
 import io
+import itertools
 import sys
 from collections import Counter
 from pathlib import PurePosixPath
@@ -19,19 +20,23 @@ from pnpscale.storage import csv_text, locate
 
 def write_predictions(config: PredictConfig) -> None:
     predictor, out = Predictor(config.model, config.device), locate(config.out)
-    files, masks = list_images(config.source), {}
+    rows, masks = predictor.description.preprocessing.rows, {}
+    files = [] if rows else list_images(config.source)
     if predictor.description.architecture.task == "segment":
         files = _without_earlier_masks(files, out)
         masks = _mask_paths(files, out / "masks")
+    answers = predictor.stream(files or locate(config.source), config.decimal)
+    first, cut = next(answers), 0  # a table that does not fit is refused before anything is written
+    ids = ["id"] if first.id is not None else []
     out.mkdir(parents=True, exist_ok=True)
     partial, decisions = out / "predictions.csv.partial", Counter[str]()
     with partial.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file, lineterminator="\n")
-        table.writerow(["source", "probability", "decision", "reason"])
-        for answer in predictor.stream(files):
-            table.writerow(
-                [csv_text(answer.source), answer.probability, answer.decision, csv_text(answer.reason)]
-            )
+        table.writerow(["source", "probability", "decision", "reason", *ids])
+        for answer in itertools.chain([first], answers):
+            texts = map(csv_text, [answer.reason, *(answer.id or "" for _ in ids)])
+            table.writerow([csv_text(answer.source), answer.probability, answer.decision, *texts])
+            cut += answer.cut
             decisions[answer.decision] += 1
             if answer.error:
                 print(f"warning: {answer.source}: {answer.error}", file=sys.stderr)
@@ -41,10 +46,12 @@ def write_predictions(config: PredictConfig) -> None:
                 masks[answer.source].parent.mkdir(parents=True, exist_ok=True)
                 masks[answer.source].write_bytes(png.getvalue())
     if set(decisions) == {"unreadable"}:
-        raise UserError(f"None of the images in {config.source} could be read.")
+        raise UserError(f"None of the cases in {config.source} could be read.")
     partial.fs.mv(partial.path, (out / "predictions.csv").path)
     counts = ", ".join(f"{count:,} {decision}" for decision, count in decisions.most_common())
     print(f"{counts}: {out / 'predictions.csv'}")
+    if rows and cut:
+        print(f"{cut:,} texts were cut after {rows.words} subwords.")
     if not predictor.band.certified:
         print(guarantee(predictor.band))
 

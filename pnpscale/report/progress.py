@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from pnpscale.errors import UserError
 from pnpscale.job import Job
 from pnpscale.journal import FLUSH_SECONDS, Follower
+from pnpscale.report.words import start_lines
 from pnpscale.storage import reaching
 
 PLAIN_LINES = 10  # in a whole run, where the output is not a terminal
@@ -43,10 +44,13 @@ class Display:
 
     def __enter__(self) -> Self:
         job = self._job
+        doing = "Pretraining" if job.task == "pretrain" else f"Training to {job.task}"
         self._console.print(
-            f"Training to {job.task} on {job.dataset.splits['train'].samples:,} samples: "
+            f"{doing} on {job.dataset.splits['train'].samples:,} samples: "
             f"{job.steps:,} steps of {job.batch_size}, in {job.folder}"
         )
+        for line in start_lines(job.start.parts):
+            self.say(line)
         self._notices = {_notice(record) for record in Follower(job.folder / "metrics.jsonl").new_records()}
         self._bar.start()
         return self
@@ -80,7 +84,7 @@ class Display:
             step = self._latest["step"]
             shown = (
                 name
-                for name in ("loss", "val_loss", "val_auc", "val_dice")
+                for name in ("loss", "val_loss", "val_auc", "val_dice", "val_probe_auc", "val_effective_rank")
                 if self._latest.get(name) is not None
             )
             text = "  ".join(f"{name.replace('_', ' ')} {self._latest[name]:.3f}" for name in shown)

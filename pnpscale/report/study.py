@@ -117,7 +117,7 @@ def _paragraph(result: dict[str, Any]) -> str:
     gains = [
         f"{LEVERS[lever]}, "
         + (
-            "{value:.3f} ({low:.3f} to {high:.3f})".format(**own["effect"])
+            "{value:z.3f} ({low:z.3f} to {high:z.3f})".format(**own["effect"])
             if own["effect"]
             else "not measured"
         )

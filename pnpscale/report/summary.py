@@ -6,7 +6,7 @@ from typing import Any
 from pnpscale.band import Band
 from pnpscale.job import Job
 from pnpscale.journal import Follower
-from pnpscale.report.words import guarantee, labelled, metric_lines, thresholds
+from pnpscale.report.words import guarantee, labelled, metric_lines, pretraining_lines, thresholds
 
 WIDE = 0.4  # an undecided share at which a looser limit is worth pointing out
 
@@ -14,15 +14,14 @@ WIDE = 0.4  # an undecided share at which a looser limit is worth pointing out
 def summary_text(job: Job) -> str:
     """Also draws the report, if that has not been done."""
     summary = json.loads((job.folder / "summary.json").read_bytes())
-    edits, band = Follower(job.folder / "edits.jsonl").new_records(), Band(**summary["band"])
+    edits = Follower(job.folder / "edits.jsonl").new_records()
     grown, pruned = (
         sum(len(edit["groups"]) for edit in edits if edit["action"] == action) for action in ("grow", "prune")
     )
     size = f"{job.architecture.parameters:,} → {summary['parameters']:,} parameters"
     parts = {
         "Size": [f"{size}; groups grown {grown}, pruned {pruned}"],
-        "Band": [thresholds(band), guarantee(band), *_looser(summary, band)],
-        "Test": metric_lines(summary["test"]) if summary["test"] else ["the data has no test split"],
+        **_results(job, summary),
         "Model": [str(job.folder / "model")],
     }
     if (job.folder / "report" / "assessment.json").exists():
@@ -32,6 +31,19 @@ def summary_text(job: Job) -> str:
             write_run_report(job.folder)
         parts["Report"] = [str(job.folder / "report.html")]
     return f"\nTrained {summary['steps']:,} steps in {summary['train_seconds']:.0f} s.\n{labelled(parts)}"
+
+
+def _results(job: Job, summary: dict[str, Any]) -> dict[str, list[str]]:
+    if job.task == "pretrain":
+        return {
+            "Result": pretraining_lines(summary),
+            "Next": [f"python -m pnpscale.train init={job.folder} data.path=..."],
+        }
+    band = Band(**summary["band"])
+    return {
+        "Band": [thresholds(band), guarantee(band), *_looser(summary, band)],
+        "Test": metric_lines(summary["test"]) if summary["test"] else ["the data has no test split"],
+    }
 
 
 def _looser(summary: dict[str, Any], band: Band) -> list[str]:

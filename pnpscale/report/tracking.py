@@ -102,7 +102,13 @@ class Tracker:
         if self._job.config.wandb.images and assessment.exists():
             for kind, cases in json.loads(assessment.read_bytes())["examples"].items():
                 run.log(
-                    {kind: [wandb.Image(_opened(case["picture"]), caption=case["source"]) for case in cases]}
+                    {
+                        kind: [
+                            wandb.Image(_opened(case["picture"]), caption=case["source"])
+                            for case in cases
+                            if case["picture"]
+                        ]
+                    }
                 )
 
 

@@ -70,6 +70,31 @@ def metric_lines(metrics: dict[str, Any]) -> list[str]:
     ] + contradictions(metrics)
 
 
+def start_lines(parts: dict[str, list[str]] | None) -> list[str]:
+    titles = {"carried": "Carried over", "new": "New", "frozen": "Frozen"}
+    shown = parts.items() if parts and (parts["carried"] or parts["frozen"]) else ()
+    return [
+        f"{titles[key]}: {', '.join(names) or 'nothing'}." for key, names in shown if names or key == "new"
+    ]
+
+
+def pretraining_lines(summary: dict[str, Any]) -> list[str]:
+    before, after = summary["untrained"], summary["val"]
+    lines = [f"The features COLLAPSED, so training stopped at step {summary['steps']:,}."] * summary[
+        "collapsed"
+    ]
+    lines.append(f"The model is that of step {summary['best_step']:,}.")
+    if after["probe_auc"] is not None:
+        lines.append(
+            f"A linear probe has a validation AUC of {after['probe_auc']:.3f}, "
+            f"against {before['probe_auc']:.3f} untrained."
+        )
+    return [
+        *lines,
+        f"The effective rank went from {before['effective_rank']:.0f} to {after['effective_rank']:.0f}.",
+    ]
+
+
 def labelled(parts: dict[str, list[str]]) -> str:
     lines = []
     for label, texts in parts.items():

@@ -15,7 +15,7 @@ def evolving(config: SenConfig, architecture: Architecture) -> list[str]:
     return [
         name
         for name, layer in architecture.layers.items()
-        if config.rule != "none" and layer.kind in config.kinds
+        if config.rule != "none" and layer.kind in config.kinds and name not in architecture.frozen
     ]
 
 
@@ -30,6 +30,11 @@ def starting_architecture(config: SenConfig, empty: Architecture) -> Architectur
         )
         counts[name] = 0 if later else min(start, counts[name])
     return empty.with_groups({name: list(range(count)) for name, count in counts.items()})
+
+
+def largest_architecture(config: SenConfig, start: Architecture) -> Architecture:
+    counts = {name: max(limit(config, start, name), start.count(name)) for name in evolving(config, start)}
+    return start.with_groups(start.groups | {name: list(range(count)) for name, count in counts.items()})
 
 
 def obstacle(config: SenConfig, architecture: Architecture, name: str) -> str:

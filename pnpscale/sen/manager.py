@@ -100,7 +100,7 @@ class GateManager:
         return {
             name: {
                 "active": architecture.count(name),
-                "dormant": limit(self.config, architecture, name) - architecture.count(name),
+                "dormant": max(limit(self.config, architecture, name) - architecture.count(name), 0),
                 "pruned": len(self._edited_groups(name, "prune")),
                 "groups": self.state.utilities.get(name, {}),
             }
@@ -205,6 +205,7 @@ class GateManager:
             min(self.config.k_start, limit(self.config, architecture, name)) - 1,
             *ids,
             *self._edited_groups(name, "grow"),
+            *self._edited_groups(name, "prune"),
         ]
         return architecture.with_groups(architecture.groups | {name: [*ids, max(used) + 1]})
 

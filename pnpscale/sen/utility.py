@@ -1,6 +1,6 @@
 """How much each group matters, pooled over validation batches and ranks."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from pnpscale import ranks
+from pnpscale.data.batches import Batch
 from pnpscale.data.dataset import Label
 from pnpscale.model.operator import Operator
-from pnpscale.model.units import GatedUnit, Probe
-from pnpscale.objectives.supervised import sample_losses
+from pnpscale.model.units import GatedUnit, Present, Probe
+from pnpscale.objectives.objective import Network
+from pnpscale.objectives.supervised import Supervised
 
 ACTIVE_ABOVE = 0.01  # of the layer's strongest gated output
 IMPLIES_P_ABOVE = 1.2  # times its response to the background
@@ -32,20 +34,26 @@ class Utilities:
 
 
 def measure_utilities(
-    model: Operator, batches: Iterable[tuple[Tensor, Tensor]], lambda_bg: float
+    model: Operator,
+    batches: Iterable[Batch],
+    lambda_bg: float,
+    loss: Callable[[Network, Batch], Tensor] = Supervised().loss,  # noqa: B008 - it has no state
 ) -> dict[str, Utilities]:
+    """Of the layers that are not frozen. Cases without labels count as background."""
     sums: dict[str, Tensor] = {}
-    seen: dict[str, tuple[Tensor, Tensor, Tensor]] = {}
+    seen: dict[str, tuple[Tensor, Tensor, Present, Tensor]] = {}
 
-    def record(name: str, expanded: Tensor, hidden: Tensor) -> Tensor:
-        seen[name] = expanded.detach(), hidden, model.units[name].gate.detach().clone()
+    def record(name: str, expanded: Tensor, hidden: Tensor, present: Present) -> Tensor:
+        seen[name] = expanded.detach(), hidden, present, model.units[name].gate.detach().clone()
         return hidden
 
-    with probed(model, {name: partial(record, name) for name in model.units}):
-        for images, labels in batches:
-            loss = sample_losses(model(images), labels).sum()
-            gradients = torch.autograd.grad(loss, [hidden for _, hidden, _ in seen.values()])
+    learning = [name for name in model.units if name not in model.architecture.frozen]
+    with probed(model, {name: partial(record, name) for name in learning}):
+        for batch in batches:
+            total = loss(model, batch)
+            gradients = torch.autograd.grad(total, [hidden for _, hidden, _, _ in seen.values()])
             for name, gradient in zip(seen, gradients, strict=True):
+                labels = batch.get("labels", gradient.new_full(gradient.shape[:1], Label.NOT_P))
                 sums[name] = sums.get(name, 0) + _sums(model.units[name], *seen[name], gradient, labels)
     pooled = ranks.total(torch.cat(list(sums.values()), 1)).split([len(part.T) for part in sums.values()], 1)
     return {name: _utilities(part.numpy(), lambda_bg) for name, part in zip(sums, pooled, strict=True)}
@@ -55,7 +63,7 @@ def measure_utilities(
 def silenced(model: Operator, groups: Mapping[str, list[int]]) -> Iterator[None]:
     """Run the model as if these groups had been pruned."""
 
-    def silence(name: str, _: Tensor, hidden: Tensor) -> Tensor:
+    def silence(name: str, _: Tensor, hidden: Tensor, present: Present) -> Tensor:
         keep = hidden.new_tensor([group not in groups[name] for group in model.architecture.groups[name]])
         return hidden * keep.repeat_interleave(model.units[name].layer.group_size)
 
@@ -76,7 +84,13 @@ def probed(model: Operator, probes: Mapping[str, Probe]) -> Iterator[None]:
 
 @torch.no_grad()
 def _sums(
-    unit: GatedUnit, expanded: Tensor, hidden: Tensor, gate: Tensor, gradient: Tensor, labels: Tensor
+    unit: GatedUnit,
+    expanded: Tensor,
+    hidden: Tensor,
+    present: Present,
+    gate: Tensor,
+    gradient: Tensor,
+    labels: Tensor,
 ) -> Tensor:
     """Eight rows of sums over the batch, with a column per group; `_utilities` names them."""
     shape = len(labels), -1, unit.groups, unit.layer.group_size
@@ -85,7 +99,8 @@ def _sums(
     hidden, gradient = hidden.float().reshape(shape), gradient.float().reshape(shape)
     magnitude = activation.abs().mean(3)
     foreground, background = (
-        _coverage(labels == label, magnitude.shape[1]) for label in (Label.P, Label.NOT_P)
+        _coverage(labels == label, magnitude.shape[1]) * (1 if present is None else present[..., None])
+        for label in (Label.P, Label.NOT_P)
     )
     counted = foreground + background
     gate_gradient = (hidden * gradient).sum((1, 3))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -36,11 +36,12 @@ class Claim:
 
     @property
     def trials(self) -> list[Trial]:
-        groups = [
-            *(rates.values() for rates in self.tuning.values()),
-            *self.arms.values(),
-            self.controls.values(),
-        ]
+        tuning = (rates.values() for rates in self.tuning.values())
+        return self._distinct(*tuning, *self.arms.values(), self.controls.values())
+
+    @staticmethod
+    def _distinct(*groups: Iterable[Trial]) -> list[Trial]:
+        """Arms may share a trial, and two workers must not run it at once."""
         return list({(trial.arm, trial.seed): trial for group in groups for trial in group}.values())
 
     def preview(self) -> list[Trial]:
@@ -51,8 +52,8 @@ class Claim:
 
     def run(self, run_trials: Callable[[list[Trial]], None]) -> None:
         self.tuning = {}
-        while new := self._plan_tuning():
-            run_trials(new)
+        while self._plan_tuning():
+            run_trials(self._distinct(*(rates.values() for rates in self.tuning.values())))
         self._plan_arms()
         run_trials(self.trials)
 
@@ -65,9 +66,9 @@ class Claim:
             limits["sen.k_start"] = sen.k_max
         return {"sen.k_max": k_max, "sen.rule": rule, "sen.k_max_by_kind": by_kind} | limits
 
-    def _plan_tuning(self) -> list[Trial]:
+    def _plan_tuning(self) -> bool:
         """Three rates for each model, and then one more wherever the best is the highest or lowest so far."""
-        new = []
+        more = False
         models: dict[str, Changes] = {"baseline": {}}
         models |= {f"fixed{k}": self._rung("fixed", k) for k in self.ladder}
         for arm, changes in models.items():
@@ -79,8 +80,8 @@ class Claim:
                     tried[power] = self._trial(
                         f"{arm}-rate{power:+}", self._tuning_seed, changes | {"train.learning_rate": rate}
                     )
-                    new.append(tried[power])
-        return new
+                    more = True
+        return more
 
     def _best_rate(self, arm: str) -> int:
         errors = {power: trial.val_error for power, trial in self.tuning[arm].items()}

@@ -17,7 +17,7 @@ from pnpscale.config.schema import assign, settings
 from pnpscale.config.train import TrainConfig
 from pnpscale.job import Job, prepare
 from pnpscale.journal import Follower
-from pnpscale.sen.budget import starting_architecture
+from pnpscale.sen.budget import largest_architecture
 from pnpscale.storage import write_csv, write_whole
 
 GROWTH = 1.7  # the usual cost of a run that grows, over that of its first model
@@ -113,7 +113,7 @@ class Trial:
     @cached_property
     def expected_flops(self) -> float:
         job = dataclasses.replace(self.base, config=self.config)
-        full = starting_architecture(dataclasses.replace(job.config.sen, rule="none"), job.architecture)
+        full = largest_architecture(job.config.sen, job.architecture)
         per_sample = min(GROWTH * job.architecture.training_flops, full.training_flops)
         return per_sample * (job.config.train.steps or 0) * (job.config.train.batch_size or job.batch_size)
 

@@ -21,13 +21,13 @@ def test_a_batch_depends_on_seed_and_step_alone(phantoms):
 
     def last(steps, slots=slice(None), seed=0):
         settings = {"batch_size": 10, "augmentation": AugmentConfig(), "size": 32, "device": CPU}
-        return list(training_batches(reader, steps, seed=seed, slots=slots, **settings))[-1]
+        return list(training_batches(reader, steps, seed=seed, slots=slots, **settings))[-1].values()
 
     images, masks = last(range(28, 32))
-    parts = [last(range(31, 32), share(10, rank, 3)) for rank in range(3)]
+    parts = [[*last(range(31, 32), share(10, rank, 3))] for rank in range(3)]
     torch.testing.assert_close(torch.cat([part[0] for part in parts]), images)
     assert torch.equal(torch.cat([part[1] for part in parts]), masks)
-    assert not torch.allclose(last(range(31, 32), seed=1)[0], images)
+    assert not torch.allclose(next(iter(last(range(31, 32), seed=1))), images)
 
 
 @pytest.mark.parametrize(("count", "ranks"), [(45, 1), (45, 4), (2, 3), (0, 2)])
@@ -38,10 +38,8 @@ def test_evaluation_sees_each_sample_once_in_equally_many_batches(phantoms, coun
         for rank in range(ranks)
     ]
     assert len({len(batches) for batches in seen}) == 1
-    assert [number for batches in seen for numbers, _, _ in batches for number in numbers] == list(
-        range(count)
-    )
-    assert sum((labels != Label.IGNORE).sum() for batches in seen for _, _, labels in batches) == count
+    assert [number for batches in seen for numbers, _ in batches for number in numbers] == list(range(count))
+    assert sum((batch["labels"] != Label.IGNORE).sum() for batches in seen for _, batch in batches) == count
 
 
 def test_no_augmentation_changes_nothing():

@@ -38,13 +38,15 @@ def test_shards_hold_what_samples_csv_says_and_no_names(tmp_path):
             everything(dataset, split),
         )
         assert names and all(name.startswith("test/") == (split == "test") for name in names)
-        np.testing.assert_array_equal(arrays.images, [fit_array(files[name], 16, 1) for name in names])
+        np.testing.assert_array_equal(
+            arrays.inputs["images"], [fit_array(files[name], 16, 1) for name in names]
+        )
         assert arrays.labels.tolist() == ["/ill/" in name for name in names]
         assert b"well" not in dataset.shard_paths(split)[0].read_bytes()
     train = everything(dataset, "train")
     assert np.abs(np.diff(train.labels.astype(int))).sum() > 2, "not shuffled"
-    assert dataset.preprocessing.mean == pytest.approx([train.images.mean() / 255])
-    assert dataset.preprocessing.std == pytest.approx([train.images.std() / 255])
+    assert dataset.preprocessing.mean == pytest.approx([train.inputs["images"].mean() / 255])
+    assert dataset.preprocessing.std == pytest.approx([train.inputs["images"].std() / 255])
 
 
 @pytest.mark.slow
@@ -56,7 +58,7 @@ def test_shards_open_in_stock_webdataset(tmp_path):
     listed = [(row["key"], int(row["label"])) for row in samples.values() if row["split"] == "train"]
     assert [(sample["__key__"], sample["cls"]) for sample in read] == listed
     np.testing.assert_array_equal(
-        [sample["image.npy"] for sample in read], everything(dataset, "train").images
+        [sample["image.npy"] for sample in read], everything(dataset, "train").inputs["images"]
     )
 
 
@@ -139,7 +141,7 @@ def test_an_interrupted_pack_leaves_the_old_or_the_new_one_whole(tmp_path, monke
         pack_files(tmp_path, {}, positive=["ill"], size=8)
     dataset = Dataset.open(tmp_path / "out")
     check_shards(dataset)
-    assert everything(dataset, "train").images.shape[1] == size
+    assert everything(dataset, "train").inputs["images"].shape[1] == size
     pack_files(tmp_path, {}, positive=["ill"])
     assert {path.name for path in (tmp_path / "out").iterdir()} == names
 
@@ -184,7 +186,9 @@ def test_foreign_shards_are_indexed_where_they_lie_and_give_mixed_batches(tmp_pa
     assert all((tmp_path / "source" / name).read_bytes() == content for name, content in shards.items())
     seeds = [int(name.rpartition("/")[2].removesuffix(".jpg")) for name in samples]
     assert len({(seed // 2, row["split"]) for seed, row in zip(seeds, samples.values(), strict=True)}) == 100
-    images = np.concatenate([everything(Dataset.open(dataset.root), split).images for split in SPLITS])
+    images = np.concatenate(
+        [everything(Dataset.open(dataset.root), split).inputs["images"] for split in SPLITS]
+    )
     np.testing.assert_array_equal(images, [fit_array(picture(seed), 16, 1) for seed in seeds])
     reader = SplitReader(dataset, "train", False)
     batches = reader.stream(training_samples(len(reader), 16, 0, step) for step in range(20))

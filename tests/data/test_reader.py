@@ -25,7 +25,7 @@ def test_ranks_read_their_slots_from_any_number_of_shards(tmp_path, shard_bytes,
         batches = [training_samples(70, 10, 0, step)[share(10, rank, ranks)] for step in range(9)]
         batches.append(np.empty(0, np.int64))
         for samples, arrays in zip(batches, SplitReader(dataset, "train", True).stream(batches), strict=True):
-            assert numbers(arrays.images) == samples.tolist()
+            assert numbers(arrays.inputs["images"]) == samples.tolist()
             assert arrays.labels.tolist() == arrays.masks[:, 0, 1].tolist() == (samples % 2).tolist()
 
 
@@ -54,7 +54,7 @@ def test_more_ranks_and_no_cache_do_not_multiply_the_bytes_read(tmp_path, monkey
 
 def test_large_samples_are_read_singly(tmp_path, reads):
     reader = SplitReader(numbered_dataset(tmp_path, 4, 2**30, side=512), "train", False)
-    assert numbers(reader.read(np.array([2])).images) == [2]
+    assert numbers(reader.read(np.array([2])).inputs["images"]) == [2]
     assert reads == [reader.index["record"]["size"][2]]
 
 

@@ -27,7 +27,7 @@ def s3():
 def epoch(reader, number=0):
     steps = range(number * len(reader) // 8, (number + 1) * len(reader) // 8)
     batches = reader.stream(training_samples(len(reader), 8, 0, step) for step in steps)
-    return sorted(number for batch in batches for number in numbers(batch.images))
+    return sorted(number for batch in batches for number in numbers(batch.inputs["images"]))
 
 
 @pytest.mark.parametrize("source", ["folder", "images.zip"])

@@ -25,7 +25,7 @@ def test_shuffled_labels_and_masks_leave_their_images_together(phantoms):
     reader, batches = SplitReader(Dataset.open(phantoms), "train", with_masks=True), [np.arange(100)]
     subset = Subset(reader, 1, True, 0)
     true, dealt = next(reader.stream(batches)), next(subset.stream(batches))
-    assert (dealt.images == true.images).all()
+    assert (dealt.inputs["images"] == true.inputs["images"]).all()
     assert 0.3 < (dealt.labels == true.labels).mean() < 0.6
     assert (dealt.labels == subset.index["label"][:100]).all()
     assert (dealt.masks.any((1, 2)) == (dealt.labels == 1)).all()

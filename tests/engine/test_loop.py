@@ -102,7 +102,7 @@ def test_bf16_follows_fp32_and_certifies_the_scores_that_predict_gives(two_ranks
     assert losses(rounded) != losses(exact)
     assert losses(rounded) == pytest.approx(losses(exact), abs=0.03)
     model, cases = pnpscale.load(rounded / "model"), read_split(phantoms, "calibration")
-    scores = np.array([answer.probability for answer in model.predict(cases.images)])
+    scores = np.array([answer.probability for answer in model.predict(cases.inputs["images"])])
     band = certify(scores[cases.labels < 2], cases.labels[cases.labels < 2])
     assert band.certified
     assert (model.band.lower, model.band.upper) == pytest.approx((band.lower, band.upper), abs=1e-6)
@@ -120,7 +120,10 @@ def test_segmentation_learns_and_its_summary_matches_the_predicted_masks(two_ran
     two_ranks.train(phantoms, tmp_path, *run, "sen=fixed", "sen.k_max=2", "sen.interval=300")
     cases, test = read_split(phantoms, "test"), summary(tmp_path)["test"]
     model = pnpscale.load(tmp_path)
-    masks, truth = np.stack([answer.mask for answer in model.predict(cases.images)]), cases.masks == 1
+    masks, truth = (
+        np.stack([answer.mask for answer in model.predict(cases.inputs["images"])]),
+        cases.masks == 1,
+    )
     missed = pd.Series(
         [(mask[lesion] == 0).mean() for mask, lesion in zip(masks, truth, strict=True) if lesion.any()]
     )

@@ -5,10 +5,10 @@ import torch
 from pnpscale import ranks
 from pnpscale.data.order import share
 from pnpscale.engine import checkpoints
-from pnpscale.model.snapshot import MOMENTS, ROLES, Snapshot, first_snapshot
-from pnpscale.objectives.supervised import sample_losses
+from pnpscale.model.snapshot import MOMENTS, Snapshot, first_snapshot
+from pnpscale.objectives.supervised import Supervised, sample_losses
 from pnpscale.sen.edits import edited
-from tests.harness import architecture, config, model_of, random_batch, tensors
+from tests.harness import ROLES, architecture, config, model_of, random_batch, tensors
 from tests.sen.test_edits import random_edits
 
 pytestmark = pytest.mark.slow
@@ -17,9 +17,11 @@ BATCH, RATE = 6, 1e-3
 
 def steps(engine, count):
     for _ in range(count):
-        images, labels = random_batch(engine.architecture, BATCH, engine.step)
+        batch = random_batch(engine.architecture, BATCH, engine.step)
         mine = share(BATCH, ranks.rank(), ranks.count())
-        engine.train_step([(images[mine].to(ranks.device()), labels[mine].to(ranks.device()))], BATCH, RATE)
+        own = {name: tensor[mine].to(ranks.device()) for name, tensor in batch.items()}
+        own["images"] = own["images"].to(engine.dtype)
+        engine.train_step([own], BATCH, RATE, Supervised())
 
 
 def state(snapshot):
@@ -54,9 +56,9 @@ def plain_steps(snapshot):
         moments = {moment: snapshot.read(name, moment).clone() for moment in MOMENTS}
         adam.state[parameter] = {"step": torch.tensor(float(snapshot.step)), **moments}
     for step in range(snapshot.step, snapshot.step + 2):
-        images, labels = random_batch(snapshot.architecture, BATCH, step)
+        batch = random_batch(snapshot.architecture, BATCH, step)
         adam.zero_grad()
-        sample_losses(model(images), labels).mean().backward()
+        sample_losses(model(batch).logits, batch["labels"]).mean().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         adam.step()
 

@@ -55,7 +55,7 @@ def trained(two_ranks, phantoms, tmp_path_factory):
 def site(tmp_path_factory):
     """Another site's files, and their pack. Its images are larger, harsher and oddly named."""
     folder, cases = tmp_path_factory.mktemp("site"), generate(200, np.random.default_rng(5))
-    for number, (image, label) in enumerate(zip(cases.images, cases.labels, strict=True)):
+    for number, (image, label) in enumerate(zip(cases.inputs["images"], cases.labels, strict=True)):
         path = folder / "files" / ("ill" if label else "well") / f"{ODD_NAME}{number}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).resize((50, 40)).point(lambda value: 3 * value - 230).save(path)

@@ -16,7 +16,7 @@ def saved_by_autograd(shape, samples):
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
-        model(random_batch(shape, samples)[0])
+        model(random_batch(shape, samples))
     return sum(storage.nbytes() for storage in storages.values()) / 4
 
 

@@ -4,7 +4,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pnpscale.model.snapshot import first_snapshot
 from pnpscale.model.tiles import tiled_outputs, windows
-from tests.harness import architecture, model_of, random_batch
+from tests.harness import architecture, model_of, part, random_batch
 
 
 @pytest.mark.parametrize(
@@ -12,11 +12,11 @@ from tests.harness import architecture, model_of, random_batch
 )
 def test_stated_flops_and_parameters_are_what_torch_counts(task, size, channels):
     shape = architecture(task, size, channels, rule="none", k_max=3)
-    model, (images, labels) = model_of(first_snapshot(shape, 0)), random_batch(shape, 2)
+    model, batch = model_of(first_snapshot(shape, 0)), random_batch(shape, 2)
     with FlopCounterMode(display=False) as counter:
-        logits = model(images)
+        logits = model(batch).logits
         logits.sum().backward()
-    assert logits.shape == labels.shape
+    assert logits.shape == batch["labels"].shape
     assert counter.get_total_flops() == 2 * shape.training_flops
     assert sum(parameter.numel() for parameter in model.parameters()) == shape.parameters
 
@@ -24,17 +24,19 @@ def test_stated_flops_and_parameters_are_what_torch_counts(task, size, channels)
 @pytest.mark.parametrize("task", ["classify", "segment"])
 def test_a_sample_scores_the_same_in_any_batch(task):
     model = model_of(first_snapshot(architecture(task), 0))
-    images, _ = random_batch(model.architecture, 5)
-    torch.testing.assert_close(model(images[2:3]), model(images)[2:3], atol=1e-5, rtol=0)
+    batch = random_batch(model.architecture, 5)
+    torch.testing.assert_close(
+        model(part(batch, slice(2, 3))).logits, model(batch).logits[2:3], atol=1e-5, rtol=0
+    )
 
 
 @pytest.mark.parametrize("size", [21, 40, 57])
 def test_tiles_overlap_and_put_each_pixel_back_in_its_place(size):
     def identity(tile, _):
-        return tile[..., 0], tile.mean((1, 2))
+        return tile["images"][..., 0], *[tile["images"].mean((1, 2))] * 2
 
     identity.architecture = architecture("segment", 20)
     images = torch.rand(2, size, size, 1)
-    torch.testing.assert_close(tiled_outputs(identity, images)[0], images[..., 0])
+    torch.testing.assert_close(tiled_outputs(identity, {"images": images})[0], images[..., 0])
     starts = sorted({rows.start for _, rows, _ in windows(size, 20)})
     assert max(torch.tensor(starts).diff()) <= 15

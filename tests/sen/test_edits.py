@@ -3,11 +3,11 @@ import pytest
 import torch
 
 from pnpscale.model.operator import parameter_shapes
-from pnpscale.model.snapshot import ROLES, Snapshot, first_snapshot
+from pnpscale.model.snapshot import Snapshot, first_snapshot
 from pnpscale.model.units import unit_type
 from pnpscale.sen.edits import Edit, edited, edited_architecture
 from pnpscale.sen.utility import silenced
-from tests.harness import architecture, model_of, random_batch, tensors
+from tests.harness import ROLES, architecture, model_of, random_batch, tensors
 
 
 def random_edits(shape, random, count):
@@ -52,7 +52,7 @@ def by_group(snapshot):
 @pytest.mark.parametrize("seed", range(5))
 def test_any_edits_keep_survivors_and_change_the_output_only_by_what_was_pruned(task, seed):
     shape = architecture(task, k_start=3)
-    images, _ = random_batch(shape, 3)
+    batch = random_batch(shape, 3)
     for plan in random_edits(shape, np.random.default_rng(seed), 4):
         before = trained_looking(shape, seed)
         after = edited(before, plan, seed)
@@ -69,17 +69,17 @@ def test_any_edits_keep_survivors_and_change_the_output_only_by_what_was_pruned(
         assert all(torch.equal(new[key], old[key]) for key in new.keys() & old.keys())
         model = model_of(before)
         with silenced(model, {edit.layer: edit.groups for edit in plan if edit.action == "prune"}):
-            torch.testing.assert_close(model_of(after)(images), model(images), atol=1e-4, rtol=0)
+            torch.testing.assert_close(model_of(after)(batch).logits, model(batch).logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("task", ["classify", "segment"])
 def test_growth_leaves_the_output_unchanged_and_the_new_groups_can_learn(task):
     before = trained_looking(architecture(task), 0)
-    images, _ = random_batch(before.architecture, 3)
+    batch = random_batch(before.architecture, 3)
     model = model_of(edited(before, [Edit(name, "grow", [50], "") for name in before.architecture.layers], 0))
     assert model.architecture.groups.keys() > before.architecture.groups.keys()  # depth grew too
-    torch.testing.assert_close(model(images), model_of(before)(images), atol=1e-5, rtol=0)
-    model(images).sum().backward()
+    torch.testing.assert_close(model(batch).logits, model_of(before)(batch).logits, atol=1e-5, rtol=0)
+    model(batch).logits.sum().backward()
     assert all(unit.output.grad[:, -1].any() for unit in model.units.values())
 
 

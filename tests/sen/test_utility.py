@@ -18,7 +18,7 @@ def planted(task):
     if task == "segment":
         labels = (torch.arange(20) < 8).byte().expand(12, 20, 20)
     field = labels.float().reshape(12, *(labels.shape[1:] or (1, 1)), 1).expand(12, 20, 20, 1)
-    images = torch.cat([field, 1 - field], 3) * (1 + random_batch(model.architecture, 12)[0].abs())
+    images = torch.cat([field, 1 - field], 3) * (1 + random_batch(model.architecture, 12)["images"].abs())
     with torch.no_grad():
         model.down0.weight.zero_()
         model.down0.weight[0:3, 1, 1, 0] = 1
@@ -30,7 +30,8 @@ def planted(task):
 def measure(task, lambda_bg=0.5):
     model, images, labels = planted(task)
     mine = slice(ranks.rank(), None, ranks.count())
-    return measure_utilities(model, zip(images[mine].split(4), labels[mine].split(4), strict=True), lambda_bg)
+    parts = zip(images[mine].split(4), labels[mine].split(4), strict=True)
+    return measure_utilities(model, ({"images": each, "labels": own} for each, own in parts), lambda_bg)
 
 
 @pytest.mark.parametrize("task", ["classify", "segment"])
@@ -49,7 +50,7 @@ def test_planted_groups_are_told_apart_on_any_number_of_ranks(one_rank, two_rank
 
 def test_gradient_utility_is_each_samples_gate_gradient(one_rank):
     model, images, labels = planted("classify")
-    losses = sample_losses(model(images), labels)
+    losses = sample_losses(model({"images": images}).logits, labels)
     gradients = torch.stack(
         [torch.autograd.grad(loss, model.gmlp0.gate, retain_graph=True)[0] for loss in losses]
     )

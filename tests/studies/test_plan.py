@@ -26,6 +26,7 @@ def pretend(error_of):
     """Stands in for the workers. `error_of` gives a config's error, or None for a run that diverges."""
 
     def run_trials(trials):
+        assert len({trial.folder for trial in trials}) == len(trials)  # or two workers would share a folder
         for trial in (trial for trial in trials if trial.status == "pending"):
             own, random = trial.job(), np.random.default_rng(list(trial.folder.name.encode()))
             if (error := error_of(own.config)) is None:

@@ -1,0 +1,74 @@
+"""Pneumonia from scratch and after each self-supervised objective, with 2%, 10% and all of the labels.
+
+usage: python -m benchmarks.pretraining SOURCES OUT SIDE PRETRAINING_STEPS STEPS_WITH_ALL_LABELS
+"""
+
+import sys
+from pathlib import Path
+from statistics import mean
+
+from benchmarks.runs import SEEDS, SideBySide, packed, row, table
+
+OBJECTIVES = ("sigreg", "dino", "dino-koleo")
+# A soft teacher and stronger augmentation, which is where the second post's collapse appears.
+SOFT = "ssl.temperature=0.07", "augment.zoom=0.5", "augment.shift=0.2", "augment.intensity=0.6"
+RATES = {"slow": ["train.learning_rate=0.0005"], "usual": []}
+
+
+def main(sources: Path, out: Path, side: int, steps: int, all_steps: int) -> None:
+    data, out = packed(sources, out, "pneumonia", side), out / f"pretraining-{side}"
+    arms = {name: [f"ssl={name}", f"train.steps={steps}"] for name in OBJECTIVES}
+    arms |= {f"{name}-soft": [f"ssl={name}", f"train.steps={steps // 3}", *SOFT] for name in OBJECTIVES[1:]}
+    with SideBySide() as pool:
+        pretrained = {
+            name: pool.seeds(data, out / name, *keys, "sen.validations=10", command="pretrain")
+            for name, keys in arms.items()
+        }
+        table("Objective", "Collapsed", "Probe", "Untrained", "Effective rank", "Distance", "Seconds")
+        for name, futures in pretrained.items():
+            runs = [future.result() for future in futures]
+            figures = [
+                ("val", "probe_auc"),
+                ("untrained", "probe_auc"),
+                ("val", "effective_rank"),
+                ("val", "distance"),
+            ]
+            means = (mean(run[part][key] for run in runs) for part, key in figures)
+            row(
+                name,
+                sum(run["collapsed"] for run in runs),
+                *means,
+                mean(run["train_seconds"] for run in runs),
+            )
+
+        def schedules(start: str, fraction: float) -> dict[str, list[str]]:
+            if fraction == 1:
+                return {"usual": [f"train.steps={all_steps}"]}
+            return RATES | (
+                {"long": [f"train.steps={round(4000 * fraction**0.5)}"]} if start == "scratch" else {}
+            )
+
+        tuned = {
+            (start, fraction): {
+                name: pool.seeds(
+                    data,
+                    out / f"{start}-{fraction}-{name}",
+                    f"data.label_fraction={fraction}",
+                    *keys,
+                    *([] if start == "scratch" else [f"init={out / start}-{{seed}}"]),
+                )
+                for name, keys in schedules(start, fraction).items()
+            }
+            for fraction in (0.02, 0.1, 1)
+            for start in ("scratch", *OBJECTIVES)
+        }
+        table("Start", "Labels", "Schedule", "Test AUC", *(f"Seed {seed}" for seed in SEEDS))
+        for (start, fraction), tried in tuned.items():
+            runs = {name: [future.result() for future in futures] for name, futures in tried.items()}
+            best = min(runs, key=lambda name: mean(run["val"]["loss"] for run in runs[name]))
+            aucs = [run["test"]["auc"] for run in runs[best]]
+            row(start, f"{fraction:.0%}", best, mean(aucs), *aucs)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:3]), *map(int, sys.argv[3:]))

@@ -1,0 +1,6 @@
+defaults:
+  - pretrain_schema
+  - preset: laptop
+  - sen: gradient
+  - ssl: sigreg
+  - _self_

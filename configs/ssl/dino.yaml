@@ -1,0 +1,3 @@
+# The second post's objective: a student learns from its own slow average.
+kind: dino
+repulsion: 0

@@ -1,0 +1,122 @@
+"""What users hand to a model, to named cases."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+from upath import UPath
+
+from pnpscale.data.cells import ImageFinder, is_missing, read_cells
+from pnpscale.data.delimited import column_key
+from pnpscale.data.encoding import Cells, RowEncoding
+from pnpscale.data.files import SourceFile, list_files, list_images
+from pnpscale.data.items import some
+from pnpscale.data.sheets import SHEET_SUFFIXES, Sheet, read_sheet, sheet_of
+from pnpscale.errors import UserError
+from pnpscale.storage import Location, locate
+
+Input = Location | SourceFile | np.ndarray | Image.Image | Mapping[str, Any]
+PATHS = str | os.PathLike | UPath
+
+
+@dataclass(frozen=True)
+class Case:
+    source: str
+    image: SourceFile | np.ndarray | None
+    cells: Cells | None = None
+    fault: str = ""  # why it cannot be read
+    id: str | None = None
+
+
+def image_cases(inputs: Any) -> Iterator[Case]:
+    if isinstance(inputs, np.ndarray):
+        single = inputs.ndim < 3 or (inputs.ndim == 3 and inputs.shape[2] <= 4)
+    else:
+        single = isinstance(inputs, PATHS) or not isinstance(inputs, Iterable)
+    for position, item in enumerate([inputs] if single else inputs):
+        if isinstance(item, SourceFile):
+            yield Case(item.name, item)
+        elif isinstance(item, PATHS):
+            yield from (Case(file.name, file) for file in list_images(str(item)))
+        else:
+            yield Case(str(position), _pixels(item))
+
+
+def row_cases(inputs: Any, encoding: RowEncoding, decimal: str | None) -> Iterator[Case]:
+    """From tables, a data frame or mappings. A model of one text alone also takes a list of texts."""
+    if hasattr(inputs, "columns") and hasattr(inputs, "to_dict"):
+        inputs = inputs.to_dict("records")
+    one_text = list(encoding.columns.values()) == ["text"]
+    items: list[Any] = [inputs] if isinstance(inputs, PATHS | Mapping) else list(inputs)
+
+    def is_text(item: Any) -> bool:
+        return (
+            one_text
+            and isinstance(item, str)
+            and not (item is inputs and item.lower().endswith(SHEET_SUFFIXES))
+        )
+
+    items = [{encoding.texts[0]: item} if is_text(item) else item for item in items]
+    if all(isinstance(item, PATHS) for item in items):
+        for item in items:
+            yield from _from_files(str(item), encoding, decimal)
+    elif all(isinstance(item, Mapping) for item in items):
+        yield from _from_mappings(items, encoding, decimal)
+    else:
+        raise UserError(f"This model takes tables, or mappings with the keys {some(encoding.columns, 30)}.")
+
+
+def _from_files(source: str, encoding: RowEncoding, decimal: str | None) -> Iterator[Case]:
+    files = list_files(source)
+    tables = [file for file in files if file.name.lower().endswith(SHEET_SUFFIXES)]
+    if len(files) > 1:
+        tables = [file for file in tables if not file.name.lower().endswith((".txt", "predictions.csv"))]
+    if not tables:
+        raise UserError(
+            f"{source} holds no table. This model takes one with the columns {some(encoding.columns, 30)}."
+        )
+    for table in tables:
+        sheet, finder = (
+            read_sheet(table, encoding.columns),
+            ImageFinder(table, files if len(files) > 1 else None),
+        )
+        for row, (cells, fault) in enumerate(read_cells(sheet, encoding.columns, decimal)):
+            image, name = None, sheet.columns[encoding.image_column][row] if encoding.image_column else ""
+            try:
+                image = None if is_missing(name) else finder.find(name)
+            except UserError as error:
+                fault = fault or str(error)
+            yield Case(sheet.source(row), image, cells, fault, _id(sheet, row, encoding))
+
+
+def _from_mappings(
+    rows: list[Mapping[Any, Any]], encoding: RowEncoding, decimal: str | None
+) -> Iterator[Case]:
+    keyed = [{column_key(str(key)): value for key, value in row.items()} for row in rows]
+    names, images = dict.fromkeys(name for row in keyed for name in row), []
+    for row in keyed:
+        in_memory = isinstance(row.get(encoding.image_column or ""), np.ndarray | Image.Image)
+        images.append(_pixels(row.pop(encoding.image_column or "")) if in_memory else None)
+    sheet = sheet_of("The input", {name: [row.get(name) for row in keyed] for name in names})
+    for at, (cells, fault) in enumerate(read_cells(sheet, encoding.columns, decimal)):
+        image: SourceFile | np.ndarray | None = images[at]
+        if encoding.image_column and not is_missing(name := sheet.columns[encoding.image_column][at]):
+            if (path := locate(name)).is_file():
+                image = SourceFile(name, path, path.stat().st_size)
+            else:
+                fault = f"there is no image '{name}'"
+        yield Case(str(at), image, cells, fault, _id(sheet, at, encoding))
+
+
+def _id(sheet: Sheet, row: int, encoding: RowEncoding) -> str | None:
+    return sheet.columns[encoding.id_column][row] if encoding.id_column in sheet.columns else None
+
+
+def _pixels(item: Any) -> np.ndarray:
+    if not isinstance(item, Image.Image):
+        return np.asarray(item)
+    picture = ImageOps.exif_transpose(item)
+    return np.asarray(picture if picture.mode[0] in "IF" else picture.convert("RGB"))

@@ -1,0 +1,175 @@
+"""Tables whose rows are the cases, to items with their cells, images, classes, patients and splits."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from pnpscale.config.pack import PackConfig
+from pnpscale.data.cells import ImageFinder, is_missing, read_cells
+from pnpscale.data.columns import (
+    LABEL_COLUMNS,
+    PATIENT_COLUMN,
+    classes_from_rows,
+    patients_from_rows,
+    splits_from_rows,
+)
+from pnpscale.data.delimited import column_key
+from pnpscale.data.encoding import RowEncoding
+from pnpscale.data.files import SourceFile, is_image
+from pnpscale.data.items import Findings, Item, some
+from pnpscale.data.kinds import choose_kinds
+from pnpscale.data.labels import assign_labels
+from pnpscale.data.sheets import SHEET_SUFFIXES, Sheet, read_sheet
+from pnpscale.data.tables import SPLIT_COLUMNS, table_split
+from pnpscale.errors import UserError
+
+_MOST_CLASSES = 20  # of a column that could be the label without being named
+
+
+@dataclass(frozen=True)
+class Schema:
+    kinds: dict[str, str]  # by column: number, category, text or image
+    id_column: str | None
+
+    def columns(self, *kinds: str) -> list[str]:
+        return [name for name, kind in self.kinds.items() if kind in kinds]
+
+
+def case_tables(files: list[SourceFile], config: PackConfig) -> list[SourceFile]:
+    """The tables whose rows are the cases. Beside images a table only labels them, by default."""
+    tables = [file for file in files if file.name.lower().endswith(SHEET_SUFFIXES)]
+    if len(files) > 1:
+        tables = [
+            file
+            for file in tables
+            if not file.name.lower().endswith(".txt") and "submission" not in file.name.lower()
+        ]
+    named = config.text_column or config.image_column or config.columns or config.categorical
+    if named and not tables:
+        raise UserError(
+            f"Columns were named, but {config.source} is no CSV, TSV or Parquet file, and holds none."
+        )
+    others = any(
+        is_image(file) or file.name.lower().endswith((".tar", ".tar.gz", ".tgz", ".npz")) for file in files
+    )
+    return tables if named or not others else []
+
+
+def find_rows(
+    tables: list[SourceFile], files: list[SourceFile], config: PackConfig, findings: Findings
+) -> tuple[list[Item], Schema]:
+    if config.task == "segment":
+        raise UserError("task=segment takes images and masks, not the rows of a table.")
+    findings.noun = "rows"
+    sheets = [read_sheet(table, _expected(config)) for table in tables]
+    if odd := [sheet for sheet in sheets if sheet.columns.keys() != sheets[0].columns.keys()]:
+        differing = some(odd[0].columns.keys() ^ sheets[0].columns.keys())
+        raise UserError(
+            f"{sheets[0].name} and {odd[0].name} differ in the columns {differing}. Pack one table."
+        )
+    columns = {name: [cell for sheet in sheets for cell in sheet.columns[name]] for name in sheets[0].columns}
+    by_name = len({table_split(sheet.name) for sheet in sheets}) > 1
+    each = [
+        [
+            Item(sheet.source(row), None, split=table_split(sheet.name) if by_name else None)
+            for row in range(len(sheet))
+        ]
+        for sheet in sheets
+    ]
+    items = [item for own in each for item in own]
+    schema = Schema(*choose_kinds(columns, _describe(items, columns, config, findings), config, findings))
+    for table, sheet, own in zip(tables, sheets, each, strict=True):
+        for item, (cells, fault) in zip(own, read_cells(sheet, schema.kinds, config.decimal), strict=True):
+            item.row = cells
+            findings.problems += [(item.name, fault)] if fault else []
+        for name in schema.columns("image"):
+            _find_images(
+                own, sheet, name, ImageFinder(table, files if len(files) > 1 else None), schema, findings
+            )
+    return items, schema
+
+
+def _expected(config: PackConfig) -> set[str]:
+    names = [config.label_column, config.image_column, config.id_column, *config.text_column, *config.columns]
+    return {column_key(name) for name in names if name} | set(() if config.label_column else LABEL_COLUMNS)
+
+
+def _describe(
+    items: list[Item], columns: dict[str, list[str]], config: PackConfig, findings: Findings
+) -> set[str]:
+    """Give the items their split, label and patient. Returns the columns that those came from."""
+    given = [column_key(name) for name in (config.label_column, config.split_column, config.group) if name]
+    if unknown := [name for name in given if name not in (*columns, "none")]:
+        raise UserError(f"There is no column '{unknown[0]}'. The columns are: {some(columns, 40)}.")
+    wanted = [
+        name
+        for name, cells in columns.items()
+        if name in (*given, *LABEL_COLUMNS, *SPLIT_COLUMNS)
+        or PATIENT_COLUMN.fullmatch(name)
+        or (not config.label_column and len(set(cells)) <= _MOST_CLASSES)
+    ]
+    wanted = [name for name in wanted if name in given or name not in map(column_key, config.text_column)]
+    rows = [(item, {name: columns[name][at] for name in wanted}) for at, item in enumerate(items)]
+    taken = {splits_from_rows(rows, config, findings)}
+    if config.labels != ["none"] and (
+        config.positive or config.label_column or set(LABEL_COLUMNS) & set(columns)
+    ):
+        taken.add(classes_from_rows(items, rows, config, findings))
+        assign_labels(items, config, findings)
+    else:
+        taken |= {*LABEL_COLUMNS, *given}
+        findings.note("There are no labels, so the rows are packed as unlabelled.")
+    if config.group != "none":
+        taken.add(patients_from_rows(rows, config.group, findings))
+    for item in items if config.resplit else ():
+        item.split = None
+    return taken
+
+
+def _find_images(
+    items: list[Item], sheet: Sheet, column: str, finder: ImageFinder, schema: Schema, findings: Findings
+) -> None:
+    for item, cell in zip(items, sheet.columns[column], strict=True):
+        try:
+            if not is_missing(cell):
+                item.image = finder.find(cell)
+            elif len(schema.kinds) == 1:
+                raise UserError("it names no image")
+        except UserError as error:
+            findings.problems.append((item.name, str(error)))
+
+
+def mark_repeats(items: list[Item], first_number: int) -> None:
+    """Rows without an image are duplicates if their inputs are equal, unless few kinds of row exist."""
+    keys = [" ".join(repr(item.row).casefold().split()) for item in items]
+    counts = Counter(keys)
+    by_chance = len(counts) < len(keys) / 2
+    numbers: dict[str | int, int] = {}
+    for at, (item, key) in enumerate(zip(items, keys, strict=True)):
+        alone = by_chance or counts[key] > max(12, len(keys) // 10)
+        item.picture = item.look = numbers.setdefault(at if alone else key, first_number + len(numbers))
+
+
+def fit_encoding(
+    items: list[Item], schema: Schema, config: PackConfig, findings: Findings
+) -> RowEncoding | None:
+    """None if the table only names images."""
+    if not schema.columns("number", "category", "text"):
+        return None
+    training = [item.row or {} for item in items if item.split == "train"]
+    encoding = RowEncoding.fit(
+        [training[at] for at in np.random.default_rng(0).permutation(len(training))],
+        {name: schema.kinds[name] == "number" for name in schema.columns("number", "category")},
+        schema.columns("text"),
+        config.text_length,
+        image_column=next(iter(schema.columns("image")), None),
+        id_column=schema.id_column,
+    )
+    if encoding.texts:
+        cut = sum(len(encoding.subwords(item.row or {})) > encoding.words for item in items)
+        (findings.warn if cut > len(items) / 100 else findings.note)(
+            f"Texts are read up to text_length={encoding.words} subwords, "
+            f"and usually have {encoding.usual_words}. {cut:,} of {len(items):,} are cut."
+        )
+    return encoding

@@ -1,0 +1,109 @@
+"""What stands in for validation while pretraining: the monitors, the probe and the collapse guard."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pnpscale import ranks
+from pnpscale.data.batches import Batch
+from pnpscale.data.dataset import Label
+from pnpscale.data.probe import linear_auc
+from pnpscale.evaluation.held_out import HeldOut
+from pnpscale.evaluation.scoring import Scores
+from pnpscale.model.operator import Operator
+from pnpscale.objectives.objective import Network
+from pnpscale.objectives.self_supervised import SelfSupervised, without_crops
+from pnpscale.sen.utility import Utilities, measure_utilities, silenced
+
+CASES = 1024  # the most that are taken from a split
+
+
+@dataclass
+class GuardState:
+    """Plain JSON, and part of every checkpoint."""
+
+    untrained: dict[str, float | None] = field(default_factory=dict)
+    peak_distance: float = 0.0
+    collapsed: bool = False
+
+
+@dataclass
+class Monitor:
+    objective: SelfSupervised
+    views: list[Batch]  # this rank's share of some validation batches, the same each time
+    teacher: Callable[[], Network | None]
+    cases: HeldOut
+    labelled: dict[str, HeldOut]  # the train and val cases that the probe may use
+    state: GuardState
+
+    def score(self, model: Operator) -> Scores:
+        metrics, state = self.geometry(model), self.state
+        distance = metrics["distance"] or 0.0
+        state.peak_distance = max(state.peak_distance, distance)
+        state.collapsed = distance < self.objective.config.collapse_below * state.peak_distance
+        loss = self._loss(model)
+        with torch.no_grad():
+            sums = [self.objective.monitors(model, batch, self.teacher()) for batch in self.views]
+        metrics |= {name: self._mean([each[name] for each in sums]) for name in sums[0]}
+        return Scores(metrics | {"loss": loss}, loss, (), ())
+
+    def geometry(self, model: Operator) -> dict[str, float | None]:
+        samples = self.cases.spaced(CASES)
+        features, logits = (
+            self.cases.collect(model, name, samples).double() for name in ("features", "logits")
+        )
+        own = {
+            "effective_rank": effective_rank(features),
+            "distance": functional.pdist(functional.normalize(logits)).mean().nan_to_num().item(),
+            "std_logits": logits.std(0, correction=0).mean().item(),
+            "probe_auc": self._probe(model),
+        }
+        return ranks.gather(own)[0]  # decisions follow from them, so rounding must not differ between ranks
+
+    def shortfall(self, scores: Scores) -> float | None:
+        """The checkpoint where this is least is the best. None for a collapsed one."""
+        probe, rank = scores.metrics["probe_auc"], scores.metrics["effective_rank"]
+        return None if self.state.collapsed else -(probe or rank or 0)
+
+    def loss_without(self, model: Operator, groups: Mapping[str, list[int]]) -> float:
+        with silenced(model, groups):
+            return self._loss(model)
+
+    def utilities(self, model: Operator, most: int, lambda_bg: float) -> dict[str, Utilities]:
+        """Without labels everything is background. Crops would take a second pass, so they are left out."""
+        batches = map(without_crops, self.views[: -(-most // self.objective.batch_size)])
+        return measure_utilities(
+            model, batches, lambda_bg, partial(self.objective.loss, teacher=self.teacher())
+        )
+
+    @torch.no_grad()
+    def _loss(self, model: Operator) -> float:
+        return self._mean([self.objective.loss(model, batch, self.teacher()) for batch in self.views])
+
+    def _mean(self, sums: list[Tensor]) -> float:
+        return ranks.total(torch.stack(sums).mean()).item() / self.objective.batch_size
+
+    def _probe(self, model: Operator) -> float | None:
+        """The validation AUC of a logistic regression on the features."""
+        chosen = {
+            split: cases.spaced(CASES, among=cases.labels <= Label.P)
+            for split, cases in self.labelled.items()
+        }
+        labels = {split: self.labelled[split].labels[samples] for split, samples in chosen.items()}
+        if any(len(np.unique(each)) < 2 for each in labels.values()):
+            return None
+        features = {split: self.labelled[split].collect(model, "features", chosen[split]) for split in chosen}
+        if not all(each.isfinite().all() for each in features.values()):
+            return None
+        return linear_auc(features["train"].numpy(), labels["train"], features["val"].numpy(), labels["val"])
+
+
+def effective_rank(features: Tensor) -> float:
+    """RankMe: the exponential of the entropy of the singular values."""
+    values = torch.linalg.svdvals(features.nan_to_num())
+    return torch.special.entr(values / values.sum().clamp_min(1e-30)).sum().exp().item()

@@ -1,0 +1,104 @@
+"""A pretrained timm network as the tokenizer. Only `pretrained_weights` may reach the network."""
+
+import dataclasses
+import tempfile
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from pnpscale.data.dataset import Preprocessing
+from pnpscale.errors import UserError
+from pnpscale.model.architecture import Backbone
+from pnpscale.storage import locate
+
+
+def plain_name(name: str) -> str:
+    """With a hub's prefix, timm would go online even to build the network."""
+    return name.removeprefix("hf-hub:").removeprefix("timm/")
+
+
+@cache
+def describe(name: str, size: int, channels: int) -> Backbone:
+    name = plain_name(name)
+    try:
+        network = build(name, size, channels)
+        with FlopCounterMode(display=False) as counter:
+            maps = feature_maps(network, torch.zeros(1, size, size, channels))
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise UserError(f"model.backbone={name} cannot make tokens of {size} px images: {error}") from None
+    sides, widths = ([each.shape[axis] for each in maps] for axis in (1, 3))
+    return Backbone(
+        name, sides, widths, sum(map(torch.numel, network.parameters())), counter.get_total_flops()
+    )
+
+
+def as_trained(name: str, own: Preprocessing) -> Preprocessing:
+    """With the mean and deviation that the network was trained with."""
+    mean, std = (
+        list(values) if len(values) == own.channels else [sum(values) / len(values)] * own.channels
+        for values in (_settings(name).mean, _settings(name).std)
+    )
+    return dataclasses.replace(own, mean=mean, std=std)
+
+
+def build(name: str, size: int, channels: int, **loading: Any) -> nn.Module:
+    fixed = {"img_size": size} if _settings(name).fixed_input_size else {}
+    network = _timm().create_model(name, features_only=True, in_chans=channels, **fixed, **loading)
+    # As parameters that never learn, BatchNorm's statistics travel in snapshots like all else.
+    for module in network.modules():
+        for key, buffer in list(module.named_buffers(recurse=False)):
+            if key == "num_batches_tracked":
+                setattr(module, key, None)
+                module.track_running_stats = False
+            elif key not in module._non_persistent_buffers_set:
+                delattr(module, key)
+                module.register_parameter(key, nn.Parameter(buffer, requires_grad=False))
+    return network
+
+
+def feature_maps(network: nn.Module, images: Tensor) -> list[Tensor]:
+    if network.training:  # batch statistics and dropout would make results depend on the number of workers
+        network.eval()
+    maps = network(images.permute(0, 3, 1, 2))
+    channels_last = str(getattr(network, "output_fmt", "")).endswith("NHWC")
+    return [each if channels_last else each.permute(0, 2, 3, 1) for each in maps]
+
+
+def pretrained_weights(name: str, size: int, channels: int, file: str | None) -> dict[str, Tensor]:
+    """From the file, or else from the Hugging Face hub or its cache."""
+    with tempfile.NamedTemporaryFile(suffix=locate(file).suffix if file else "") as copy:
+        if file:
+            copy.write(locate(file).read_bytes())
+            copy.flush()
+        try:
+            overlay = {"file": copy.name} if file else None
+            network = build(name, size, channels, pretrained=True, pretrained_cfg_overlay=overlay)
+        except Exception as error:  # the hub's, the unpickler's and safetensors' errors share no class
+            cause = str(error).strip().partition("\n")[0]
+            advice = "Is it that network's file?" if file else "Offline, give model.backbone_file=."
+            raise UserError(f"The weights of {name} cannot be loaded ({cause}). {advice}") from None
+    return {
+        f"backbone.{key}": value.detach().float().contiguous() for key, value in network.named_parameters()
+    }
+
+
+def _settings(name: str) -> Any:
+    timm = _timm()
+    if not timm.is_model(name):
+        raise UserError(
+            f"model.backbone={name} is not the name of a timm network, such as resnet18.a1_in1k. "
+            "A file of its weights goes in model.backbone_file."
+        )
+    return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+
+
+def _timm() -> ModuleType:
+    try:
+        import timm
+    except ImportError:
+        raise UserError("A pretrained backbone needs the timm extra: pip install timm") from None
+    return timm
