@@ -3,33 +3,27 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import torch
 from upath import UPath
 
-from pnpscale import ranks
 from pnpscale.config.paths import new_run_dir
-from pnpscale.config.pretrain import PretrainConfig
+from pnpscale.config.pretrain import VIEWS, PretrainConfig
 from pnpscale.config.train import KINDS, TrainConfig
-from pnpscale.data.batches import VIEWS, Batch, training_batches
 from pnpscale.data.dataset import Dataset, Label
-from pnpscale.data.order import share
 from pnpscale.data.phantoms import pack_phantoms
 from pnpscale.data.reader import SplitReader, check_shards
 from pnpscale.data.subset import Subset
 from pnpscale.errors import UserError
 from pnpscale.model.architecture import Architecture
-from pnpscale.model.operator import model_inputs
 from pnpscale.record import claim_folder
 from pnpscale.start import Start
 from pnpscale.storage import locate
 
 MAX_INTERVAL = 2000
-PHANTOM_STEPS, LEAST_ROW_STEPS = 1300, 200
+PHANTOM_STEPS, LEAST_SHORT_STEPS = 1300, 200
 BACKBONE_RATE = 2e-4
 
 
@@ -96,23 +90,8 @@ class Job:
             whole, fraction, data.shuffle_labels and split in ("train", "val"), self.config.seed, repeats
         )
 
-    def batches(self, reader: Subset, steps: range, dtype: torch.dtype) -> Iterator[Batch]:
-        """This rank's share of each step's batch, ready for the model."""
-        augmented = training_batches(
-            reader,
-            steps,
-            batch_size=self.batch_size,
-            seed=self.config.seed,
-            slots=share(self.batch_size, ranks.rank(), ranks.count()),
-            augmentation=self.config.augment,
-            size=self.architecture.size,
-            device=ranks.device(),
-            crops=self._crops,
-        )
-        return (model_inputs(batch, reader.preprocessing, dtype) for batch in augmented)
-
     @property
-    def _crops(self) -> int | None:
+    def crops(self) -> int | None:
         """None unless pretraining. A backbone may take no other size, and a row has no crops."""
         if not isinstance(self.config, PretrainConfig):
             return None
@@ -121,7 +100,7 @@ class Job:
     @property
     def _views(self) -> float:
         """Of each sample. A crop is taken to cost a quarter of one."""
-        return 1 if self._crops is None else VIEWS + self._crops / 4
+        return 1 if self.crops is None else VIEWS + self.crops / 4
 
     def step_flops(self, model: Architecture) -> int:
         teacher = VIEWS * model.flops if model.prototypes else 0
@@ -202,10 +181,10 @@ def _default_steps(config: TrainConfig, dataset: Dataset, task: str, batch_size:
     counts = dataset.splits["train"].labels
     samples = sum(counts) if task == "pretrain" else sum(counts[: Label.IGNORE]) * config.data.label_fraction
     samples *= config.data.train_fraction
-    factor = 800 if task == "segment" else 1600
-    if not dataset.preprocessing.channels:  # rows have less augmentation, and are soon learned by heart
-        return max(math.ceil(max(500 * math.sqrt(samples), 10 * samples) / batch_size), LEAST_ROW_STEPS)
-    return math.ceil(max(factor * math.sqrt(samples), 10 * samples) / batch_size)
+    # Rows are soon learned by heart, and a pretrained backbone has little left to learn.
+    short = not dataset.preprocessing.channels or config.model.backbone
+    seen = (500 if short else 800 if task == "segment" else 1600) * math.sqrt(samples)
+    return max(math.ceil(max(seen, 10 * samples) / batch_size), LEAST_SHORT_STEPS if short else 1)
 
 
 def _phantoms(root: UPath) -> Dataset:
@@ -258,8 +237,10 @@ def _check_settings(job: Job) -> None:
     if isinstance(config, PretrainConfig):
         _check_pretraining(config)
     start = job.architecture
-    if job.start.carried and not (job.folder / "checkpoints").exists():
-        job.start.weights()
+    if start.backbone and not config.init and not (job.folder / "checkpoints").exists():
+        from pnpscale.model.backbones import pretrained_weights  # imports torch
+
+        pretrained_weights(start, config.model.backbone_file)
     for key, cost, most in (
         ("sen.max_parameters", start.parameters, config.sen.max_parameters),
         ("sen.max_flops", start.flops, config.sen.max_flops),

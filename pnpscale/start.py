@@ -4,18 +4,13 @@ import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 
-from torch import Tensor
-
 from pnpscale.config.pretrain import PretrainConfig
 from pnpscale.config.train import ModelConfig, TrainConfig
 from pnpscale.data.dataset import Dataset, Preprocessing
 from pnpscale.errors import UserError
-from pnpscale.model import backbones
 from pnpscale.model.architecture import Architecture, RowShape
-from pnpscale.model.bundle import Description, read_description, read_weights
-from pnpscale.model.snapshot import Snapshot, first_snapshot
+from pnpscale.model.description import Description, read_description
 from pnpscale.sen.budget import starting_architecture
-from pnpscale.sen.edits import Edit, edited
 from pnpscale.storage import locate
 
 ROW_PARTS = ("symbols", "slots", "row_projection")
@@ -37,7 +32,7 @@ class Start:
         own = self.dataset.preprocessing
         if not self.origin:
             backbone = self._empty(own).backbone
-            return backbones.as_trained(backbone.name, own) if backbone else own
+            return dataclasses.replace(own, mean=backbone.mean, std=backbone.std) if backbone else own
         theirs = self.origin.preprocessing
         if own.channels and theirs.channels:
             if own.channels != theirs.channels:
@@ -64,14 +59,14 @@ class Start:
             == layer
         )
         parts += [*layers, *(name for name, shape in new.ungated.items() if old.ungated.get(name) == shape)]
-        unfit = [*(() if self.preprocessing.rows == self.origin.preprocessing.rows else ROW_PARTS)]
+        unfit = [] if self.preprocessing.rows == self.origin.preprocessing.rows else [*ROW_PARTS]
         unfit += [] if "head" in parts else ["bias"]
         return [name for name in parts if name not in unfit]
 
     @cached_property
     def architecture(self) -> Architecture:
         """A layer that is carried over keeps its groups, and gets more if a new model would have more."""
-        inherited = self._inherited
+        inherited = self.inherited
         usual = starting_architecture(self.config.sen, inherited)
         counts = {
             name: inherited.count(name)
@@ -86,34 +81,16 @@ class Start:
         """What the user is told."""
         model = self.architecture
         present = [*(["backbone"] if model.backbone else []), *model.groups, *model.ungated]
-        had = [name for name in self.carried if name not in model.layers or self._inherited.count(name)]
+        had = [name for name in self.carried if name not in model.layers or self.inherited.count(name)]
         return {
             "carried": had,
             "new": [name for name in present if name not in had],
             "frozen": [name for name in present if name in model.frozen],
         }
 
-    def snapshot(self, bias: float) -> Snapshot:
-        """Groups and blocks that are added to an earlier model do not change its output."""
-        model, seed = self.architecture, self.config.seed
-        residual = [name for name, layer in model.layers.items() if layer.residual and self.origin]
-        kept = {name: self._inherited.groups.get(name, []) for name in (*self.carried, *residual)}
-        before = model.with_groups(model.groups | kept)
-        added = (Edit(name, "grow", ids[before.count(name) :], "") for name, ids in model.groups.items())
-        return edited(first_snapshot(before, seed, bias, self.weights()), added, seed)
-
-    def weights(self) -> dict[str, Tensor]:
-        model = self.architecture
-        if self.config.init:
-            saved = read_weights(locate(self.config.init))
-            return {name: tensor for name, tensor in saved.items() if name.partition(".")[0] in self.carried}
-        if model.backbone:
-            file = self.config.model.backbone_file
-            return backbones.pretrained_weights(model.backbone.name, model.size, model.channels, file)
-        return {}
-
     @cached_property
-    def _inherited(self) -> Architecture:
+    def inherited(self) -> Architecture:
+        """With only the groups that are carried over."""
         new, old = self._empty(self.preprocessing), self.origin and self.origin.architecture
         heads = [name for name, layer in new.layers.items() if layer.kind in ("head", "decoder")]
         frozen = [
@@ -127,6 +104,11 @@ class Start:
         size, channels = config.data.crop or preprocessing.size, preprocessing.channels
         if model.backbone and not channels and not self.origin:
             raise UserError(f"model.backbone is for images, and {self.dataset.root} has none.")
+        backbone, ssl = None, config.ssl if isinstance(config, PretrainConfig) else None
+        if model.backbone and channels:
+            from pnpscale.model.backbones import describe  # imports torch
+
+            backbone = describe(model.backbone, size, channels)
         return Architecture(
             self.task,
             size,
@@ -134,18 +116,18 @@ class Start:
             model.stem_width,
             model.token_width or (128 if channels else 64),
             model.depth,
-            backbone=backbones.describe(model.backbone, size, channels)
-            if model.backbone and channels
-            else None,
+            backbone=backbone,
             rows=RowShape(rows.symbols, len(rows.fields), rows.words, rows.usual_words) if rows else None,
-            prototypes=config.ssl.prototypes
-            if isinstance(config, PretrainConfig) and config.ssl.kind == "dino"
-            else 0,
+            prototypes=ssl.prototypes if ssl and ssl.kind == "dino" else 0,
         )
 
     def _model_config(self) -> ModelConfig:
         """An earlier run decides the widths and the backbone."""
-        own = self.config.model
+        # With a hub's prefix, timm would go online even to build the network.
+        name = self.config.model.backbone
+        own = dataclasses.replace(
+            self.config.model, backbone=name and name.removeprefix("hf-hub:").removeprefix("timm/")
+        )
         if not self.origin:
             return own
         old = self.origin.architecture
@@ -155,7 +137,6 @@ class Start:
             max(old.depth, own.depth),
             old.backbone.name if old.backbone else None,
         )
-        own = dataclasses.replace(own, backbone=own.backbone and backbones.plain_name(own.backbone))
         for key in ("stem_width", "token_width", "backbone"):
             if getattr(own, key) not in (getattr(ModelConfig(), key), getattr(theirs, key)):
                 raise UserError(

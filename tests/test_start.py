@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 import pnpscale
+from pnpscale.engine.feed import starting_snapshot
 from pnpscale.errors import UserError
 from pnpscale.model import backbones
 from pnpscale.model.bundle import load_bundle
@@ -21,7 +22,7 @@ WIDTHS = "model.stem_width=16", "model.token_width=null"
 @pytest.mark.parametrize("keys", [[], ["sen=fixed", "sen.k_max=5"], ["model.depth=4", "sen.start_depth=4"]])
 def test_a_run_begins_as_the_model_that_it_continues_however_much_it_adds(tmp_path, keys):
     run = job(STORED / "1/data", tmp_path, f"init={STORED}/2/classify", *WIDTHS, *keys)
-    old, new = load_bundle(locate(STORED / "2/classify")).model, model_of(run.start.snapshot(0))
+    old, new = load_bundle(locate(STORED / "2/classify")).model, model_of(starting_snapshot(run))
     batch = random_batch(old.architecture, 3)
     torch.testing.assert_close(new(batch).logits, old(batch).logits)
     assert not keys or run.architecture.parameters > old.architecture.parameters
@@ -64,7 +65,7 @@ def backbone(tmp_path_factory):
 @pytest.mark.slow
 def test_a_backbone_starts_as_its_file_says(backbone, phantoms, tmp_path):
     network, keys = backbone
-    model, images = model_of(job(phantoms, tmp_path, *keys).start.snapshot(0)), torch.randn(2, 32, 32, 1)
+    model, images = model_of(starting_snapshot(job(phantoms, tmp_path, *keys))), torch.randn(2, 32, 32, 1)
     expected = network.forward_features(images.permute(0, 3, 1, 2).expand(-1, 3, -1, -1))
     torch.testing.assert_close(
         backbones.feature_maps(model.backbone, images)[-1], expected.permute(0, 2, 3, 1), atol=1e-4, rtol=1e-4

@@ -14,8 +14,8 @@ NOTES = Path(os.environ["SABOTEUR_NOTES"])
 step = 0
 
 
-def record_samples(job) -> None:
-    batches = job.training_batches
+def record_samples(feed) -> None:
+    batches = feed.training_batches
 
     def recorded(reader, steps, **settings):
         global step
@@ -37,7 +37,7 @@ def record_samples(job) -> None:
                 file.write(json.dumps(line) + "\n")
             yield batch
 
-    job.training_batches = recorded
+    feed.training_batches = recorded
 
 
 def running() -> list[str]:
@@ -54,7 +54,7 @@ def running() -> list[str]:
 def watch() -> None:
     while not hasattr(sys.modules.get("pnpscale.engine.loop"), "train"):
         time.sleep(0.1)
-    record_samples(sys.modules["pnpscale.job"])
+    record_samples(sys.modules["pnpscale.engine.feed"])
     sightings = 0
     while True:
         time.sleep(0.02)

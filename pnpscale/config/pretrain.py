@@ -6,6 +6,8 @@ from functools import partial
 from pnpscale.config.schema import section, setting
 from pnpscale.config.train import SenConfig, TrainConfig
 
+VIEWS = 2  # of each case, besides the crops
+
 
 @dataclass
 class SslConfig:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pnpscale.config.pretrain import VIEWS
 from pnpscale.config.train import AugmentConfig
 from pnpscale.data.augment import DRAWS, augment
 from pnpscale.data.dataset import Label
@@ -23,7 +24,6 @@ from pnpscale.data.subset import Subset
 #   labels    a `Label`, or a mask of them
 #   crops     in pretraining, small views of the image. There, all inputs have an axis of views second.
 Batch = dict[str, Tensor]
-VIEWS = 2  # of each case in pretraining, besides the crops
 
 
 def training_batches(

@@ -20,9 +20,9 @@ def text_of(file: SourceFile) -> str:
     try:
         text = file.read().decode("utf-8-sig")
     except UnicodeDecodeError:
-        text = "\0"
+        raise UserError(f"{file.name} is not UTF-8 text. Save it as CSV UTF-8.") from None
     if "\0" in text:
-        raise UserError(f"{file.name} is not UTF-8 text. Save it as CSV UTF-8.")
+        raise UserError(f"{file.name} holds NUL bytes, as UTF-16 and binary files do. Save it as CSV UTF-8.")
     return text
 
 

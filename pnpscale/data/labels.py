@@ -14,7 +14,7 @@ _UNLABELLED_FOLDERS = {"unlabelled", "unlabeled"}
 
 def label_key(text: str) -> str:
     """The form in which classes are compared: a spreadsheet may have turned 1 into 1.0 or 1,00."""
-    return re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", fold(text))
+    return re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", re.sub(r"(?<=\w)\.$", "", fold(text)))
 
 
 def splits_from_folders(items: list[Item]) -> None:

@@ -14,6 +14,7 @@ import torch
 from pnpscale import ranks
 from pnpscale.engine import checkpoints
 from pnpscale.engine.failures import explained
+from pnpscale.engine.feed import batches, starting_snapshot
 from pnpscale.engine.hardware import choose_dtype, memory_check
 from pnpscale.engine.pretraining import monitor_of, self_supervised, write_pretrained
 from pnpscale.engine.results import Totals, held_out, write_results
@@ -55,7 +56,7 @@ class Run:
     def __init__(self, job: Job, stop_requested: Callable[[], bool] = lambda: False) -> None:
         self.job, self.config, self._stop_requested = job, job.config, stop_requested
         resumed = checkpoints.latest(job.folder / "checkpoints")
-        snapshot, state, faults = resumed or (job.start.snapshot(-job.prior_shift), {}, [])
+        snapshot, state, faults = resumed or (starting_snapshot(job), {}, [])
         dtype = choose_dtype(job.config.precision, ranks.device())
         self.totals, self._best = Totals(**state.get("totals", {})), state.get("best") or {}
         self.manager = GateManager(
@@ -88,7 +89,7 @@ class Run:
         """Returns sooner when a checkpoint is due."""
         job, engine = self.job, self.engine
         flops = job.step_flops(engine.architecture)
-        for batch in job.batches(self.reader, range(engine.step, until), engine.dtype):
+        for batch in batches(job, self.reader, range(engine.step, until), engine.dtype):
             pieces = (tensor.tensor_split(self.config.train.accumulation) for tensor in batch.values())
             parts = [dict(zip(batch, tensors, strict=True)) for tensors in zip(*pieces, strict=True)]
             rate = job.learning_rate(engine.step)

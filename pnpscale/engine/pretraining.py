@@ -11,6 +11,7 @@ from pnpscale import ranks
 from pnpscale.config.pretrain import PretrainConfig
 from pnpscale.data.dataset import Label
 from pnpscale.data.items import LABEL_NAMES
+from pnpscale.engine.feed import batches
 from pnpscale.engine.results import Totals, held_out, save_model, summary_of
 from pnpscale.engine.zero import Engine
 from pnpscale.evaluation.geometry import feature_map
@@ -35,7 +36,7 @@ def monitor_of(
     steps = range(-(-VALIDATION_VIEWS // job.batch_size))
     monitor = Monitor(
         objective,
-        list(job.batches(job.reader("val", all_cases=True), steps, engine().dtype)),
+        list(batches(job, job.reader("val", all_cases=True), steps, engine().dtype)),
         lambda: engine().teacher,
         held_out(job, "val", all_cases=True),
         {split: held_out(job, split) for split in ("train", "val")},

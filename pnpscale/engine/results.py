@@ -17,7 +17,8 @@ from pnpscale.evaluation.assessment import assess, metrics_of
 from pnpscale.evaluation.curves import price_of_limits
 from pnpscale.evaluation.held_out import HeldOut
 from pnpscale.job import Job
-from pnpscale.model.bundle import Description, save_bundle
+from pnpscale.model.bundle import save_bundle
+from pnpscale.model.description import Description
 from pnpscale.model.familiarity import CASES, Familiarity
 from pnpscale.model.operator import parameter_shapes
 from pnpscale.storage import write_json, write_whole

@@ -48,6 +48,8 @@ class Backbone:
     name: str
     sides: list[int]  # of its feature maps, from the finest
     widths: list[int]
+    mean: list[float]  # of the pixels that it was trained on
+    std: list[float]
     parameters: int
     flops: int
 

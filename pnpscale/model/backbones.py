@@ -1,6 +1,5 @@
 """A pretrained timm network as the tokenizer. Only `pretrained_weights` may reach the network."""
 
-import dataclasses
 import tempfile
 from functools import cache
 from types import ModuleType
@@ -10,20 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from pnpscale.data.dataset import Preprocessing
 from pnpscale.errors import UserError
-from pnpscale.model.architecture import Backbone
+from pnpscale.model.architecture import Architecture, Backbone
 from pnpscale.storage import locate
-
-
-def plain_name(name: str) -> str:
-    """With a hub's prefix, timm would go online even to build the network."""
-    return name.removeprefix("hf-hub:").removeprefix("timm/")
 
 
 @cache
 def describe(name: str, size: int, channels: int) -> Backbone:
-    name = plain_name(name)
     try:
         network = build(name, size, channels)
         with FlopCounterMode(display=False) as counter:
@@ -31,18 +23,12 @@ def describe(name: str, size: int, channels: int) -> Backbone:
     except (RuntimeError, AssertionError, TypeError) as error:
         raise UserError(f"model.backbone={name} cannot make tokens of {size} px images: {error}") from None
     sides, widths = ([each.shape[axis] for each in maps] for axis in (1, 3))
-    return Backbone(
-        name, sides, widths, sum(map(torch.numel, network.parameters())), counter.get_total_flops()
-    )
-
-
-def as_trained(name: str, own: Preprocessing) -> Preprocessing:
-    """With the mean and deviation that the network was trained with."""
     mean, std = (
-        list(values) if len(values) == own.channels else [sum(values) / len(values)] * own.channels
+        list(values) if len(values) == channels else [sum(values) / len(values)] * channels
         for values in (_settings(name).mean, _settings(name).std)
     )
-    return dataclasses.replace(own, mean=mean, std=std)
+    parameters = sum(map(torch.numel, network.parameters()))
+    return Backbone(name, sides, widths, mean, std, parameters, counter.get_total_flops())
 
 
 def build(name: str, size: int, channels: int, **loading: Any) -> nn.Module:
@@ -68,8 +54,10 @@ def feature_maps(network: nn.Module, images: Tensor) -> list[Tensor]:
     return [each if channels_last else each.permute(0, 2, 3, 1) for each in maps]
 
 
-def pretrained_weights(name: str, size: int, channels: int, file: str | None) -> dict[str, Tensor]:
+def pretrained_weights(model: Architecture, file: str | None) -> dict[str, Tensor]:
     """From the file, or else from the Hugging Face hub or its cache."""
+    assert model.backbone
+    name, size, channels = model.backbone.name, model.size, model.channels
     with tempfile.NamedTemporaryFile(suffix=locate(file).suffix if file else "") as copy:
         if file:
             copy.write(locate(file).read_bytes())

@@ -1,11 +1,8 @@
 """The saved model: `weights.safetensors`, and `model.json` with everything else that predicting needs."""
 
-import contextlib
 import dataclasses
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -13,23 +10,13 @@ from torch import Tensor
 from upath import UPath
 
 from pnpscale.band import Band
-from pnpscale.data.dataset import Preprocessing
-from pnpscale.errors import Damaged, UserError
-from pnpscale.model.architecture import Architecture
+from pnpscale.errors import UserError
+from pnpscale.model.description import FORMAT, Description, find_manifest, intact, read_description
 from pnpscale.model.familiarity import Familiarity
 from pnpscale.model.operator import Operator, blank
-from pnpscale.storage import read_manifest, write_manifest, write_whole
+from pnpscale.storage import write_manifest, write_whole
 
-FORMAT = 3
 FAMILIARITY = ("familiarity.centre", "familiarity.whitening")  # format 1 has neither
-
-
-@dataclass(frozen=True)
-class Description:
-    architecture: Architecture
-    preprocessing: Preprocessing
-    band: Band | None  # a pretrained model has none
-    provenance: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -52,7 +39,6 @@ def save_bundle(
 
 
 def load_bundle(folder: UPath, device: str = "cpu") -> Bundle:
-    """`folder` is the bundle, or the run that holds it."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     elif device == "cuda" and not torch.cuda.is_available():
@@ -66,40 +52,15 @@ def load_bundle(folder: UPath, device: str = "cpu") -> Bundle:
     # A backbone may compute tensors that are not saved, so it needs storage from the start.
     model = Operator(architecture) if architecture.backbone else blank(architecture)
     familiarity = Familiarity(*map(weights.pop, FAMILIARITY)) if FAMILIARITY[0] in weights else None
-    with _intact(folder):
+    with intact(folder):
         model.load_state_dict(weights, assign=True)
     return Bundle(description, model.to(device), familiarity, description.band)
 
 
-def read_description(folder: UPath) -> Description:
-    manifest = _manifest(folder)[1]
-    with _intact(folder):
-        return Description(
-            Architecture.from_json(manifest["architecture"]),
-            Preprocessing.from_json(manifest["preprocessing"]),
-            manifest["band"] and Band(**manifest["band"]),
-            manifest["provenance"],
-        )
-
-
 def read_weights(folder: UPath) -> dict[str, Tensor]:
-    folder, manifest = _manifest(folder)
-    with _intact(folder):
+    folder, manifest = find_manifest(folder)
+    with intact(folder):
         content = (folder / "weights.safetensors").read_bytes()
         if zlib.crc32(content) != manifest["weights_crc32"]:
             raise ValueError("weights.safetensors is not the file that was saved")
         return safetensors.torch.load(content)
-
-
-def _manifest(folder: UPath) -> tuple[UPath, dict[str, Any]]:
-    if (folder / "model" / "model.json").exists():
-        folder = folder / "model"
-    return folder, read_manifest(folder / "model.json", "a finished run or its model", FORMAT)
-
-
-@contextlib.contextmanager
-def _intact(folder: UPath) -> Iterator[None]:
-    try:
-        yield
-    except (FileNotFoundError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise Damaged(f"The model in {folder} is damaged ({error}). Copy it again from its run.") from None

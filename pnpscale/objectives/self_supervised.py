@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pnpscale import ranks
-from pnpscale.config.pretrain import SslConfig
-from pnpscale.data.batches import VIEWS, Batch
+from pnpscale.config.pretrain import VIEWS, SslConfig
+from pnpscale.data.batches import Batch
 from pnpscale.objectives.objective import Network, Objective
 from pnpscale.objectives.repulsion import koleo, over_all_ranks, sigreg
 

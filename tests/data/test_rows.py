@@ -51,6 +51,7 @@ VARIANTS = {
     "empty rows": (",", lambda text: "\n" + text.replace("\nr5", "\n,,,,,\n\nr5")),
     "titles": (",", lambda text: "Clinic export, 2024\nOutcomes,,,,,\n\n" + text),
     "a repeated header": (",", lambda text: text.replace("\nr50,", f"\n{text.splitlines()[0]}\nr50,")),
+    "a full stop after a label": (",", lambda text: text.replace(",ill\n", ",ill.\n", 1)),
     "empty columns": (",", lambda text: text.replace("\n", ",,\n")),
     "another word for missing": (",", lambda text: text.replace(",,", ",N/A,")),
 }

@@ -4,7 +4,7 @@ import pytest
 from pnpscale.config.pack import PackConfig
 from pnpscale.data.dataset import Label
 from pnpscale.data.items import Findings, split_named
-from pnpscale.data.sources import find_items
+from pnpscale.data.sources import find_items, source_files
 from pnpscale.errors import UserError
 from tests.data.examples import write_files
 
@@ -14,7 +14,8 @@ IMAGES = ["images/007.png", "images/b.1.JPG", "images/é c.png"]
 def find(tmp_path, names, files=None, **settings):
     """Images are not opened at this stage, so they can be empty."""
     source, findings = write_files(tmp_path / "in", dict.fromkeys(names, b"") | (files or {})), Findings()
-    items = find_items(PackConfig(source=source, out=str(tmp_path / "out"), **settings), findings)
+    config = PackConfig(source=source, out=str(tmp_path / "out"), **settings)
+    items = find_items(source_files(config), config, findings)
     return findings.settle_problems(items, skip=False)
 
 

@@ -110,7 +110,7 @@ def test_a_users_own_masks_are_not_overwritten(tmp_path):
     [
         ("weights.safetensors", lambda content: content[:-1] + b"?", "damaged"),
         ("model.json", lambda content: content[:50], "damaged"),
-        ("model.json", lambda content: content.replace(b'"format": 2', b'"format": 3'), "Upgrade"),
+        ("model.json", lambda content: content.replace(b'"format": ', b'"format": 9'), "Upgrade"),
         ("model.json", lambda content: content.replace(b"0.51", b"0.91"), "damaged"),
     ],
 )
