@@ -77,9 +77,12 @@ class AugmentConfig:
     )
     flip: bool = setting(False, "Mirror half of the images. Wrong where left and right matter to the label.")
     dropout: float = setting(
-        0.25, "The share of a row's fields and words that are hidden.", least=0, most=0.9
+        0.25,
+        "The share of a row's words, and in a small table its fields, that are hidden.",
+        least=0,
+        most=0.9,
     )
-    noise: float = setting(0.75, "Largest change of a row's numbers, in their deviations.", least=0)
+    noise: float = setting(0.75, "Largest change of a small table's numbers, in deviations.", least=0)
     modality_dropout: float = setting(
         0.2, "For mixed inputs, the share of cases that lose one modality.", least=0, most=1
     )

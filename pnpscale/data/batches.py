@@ -52,7 +52,7 @@ def training_batches(
             changed["images"], masks = augment(batch["images"], masks, draws(DRAWS), augmentation, side)
             changed["labels"] = batch["labels"] if masks is None else masks
         if rows:
-            changed = augment_rows(changed, rows, draws, augmentation)
+            changed = augment_rows(changed, rows, draws, augmentation, len(reader))
         return changed
 
     for step, arrays in zip(steps, reader.stream(samples), strict=True):

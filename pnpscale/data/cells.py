@@ -49,12 +49,11 @@ def is_missing(cell: str) -> bool:
 class ImageFinder:
     """The image that a cell names: by its path from the table's folder, or else as label tables name them."""
 
-    def __init__(self, table: SourceFile, neighbours: list[SourceFile] | None = None) -> None:
-        """`neighbours` are the files that came with the table, by default all in its folder."""
-        self._table, self._neighbours = table, neighbours
+    def __init__(self, table: SourceFile, source: list[SourceFile]) -> None:
+        """If the table is the whole `source`, its folder is searched."""
+        self._table, self._source = table, source
 
     def find(self, cell: str) -> SourceFile:
-        """Raises a UserError that continues "row 3: …"."""
         if self._table.member is None and "://" not in cell and "\0" not in cell:
             path = self._table.path.parent / cell.replace("\\", "/")
             if len(PurePosixPath(cell).name) < 256 and path.is_file():
@@ -73,5 +72,5 @@ class ImageFinder:
 
     @cached_property
     def _names(self) -> ImageNames:
-        files = self._neighbours or list_files(str(self._table.path.parent))
+        files = list_files(str(self._table.path.parent)) if self._source == [self._table] else self._source
         return ImageNames([Item(file.name, file) for file in files if is_image(file)])

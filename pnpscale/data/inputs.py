@@ -14,7 +14,8 @@ from pnpscale.data.delimited import column_key
 from pnpscale.data.encoding import Cells, RowEncoding
 from pnpscale.data.files import SourceFile, list_files, list_images
 from pnpscale.data.items import some
-from pnpscale.data.sheets import SHEET_SUFFIXES, Sheet, read_sheet, sheet_of
+from pnpscale.data.kinds import kind_of
+from pnpscale.data.sheets import SHEET_SUFFIXES, Sheet, read_sheet, sheet_of, sheets_among
 from pnpscale.errors import UserError
 from pnpscale.storage import Location, locate
 
@@ -39,6 +40,8 @@ def image_cases(inputs: Any) -> Iterator[Case]:
     for position, item in enumerate([inputs] if single else inputs):
         if isinstance(item, SourceFile):
             yield Case(item.name, item)
+        elif isinstance(item, PATHS) and str(item).lower().endswith(SHEET_SUFFIXES):
+            yield from _listed_images(str(item))
         elif isinstance(item, PATHS):
             yield from (Case(file.name, file) for file in list_images(str(item)))
         else:
@@ -52,14 +55,9 @@ def row_cases(inputs: Any, encoding: RowEncoding, decimal: str | None) -> Iterat
     one_text = list(encoding.columns.values()) == ["text"]
     items: list[Any] = [inputs] if isinstance(inputs, PATHS | Mapping) else list(inputs)
 
-    def is_text(item: Any) -> bool:
-        return (
-            one_text
-            and isinstance(item, str)
-            and not (item is inputs and item.lower().endswith(SHEET_SUFFIXES))
-        )
-
-    items = [{encoding.texts[0]: item} if is_text(item) else item for item in items]
+    names_files = isinstance(inputs, str) and inputs.lower().endswith((*SHEET_SUFFIXES, ".zip", "/"))
+    if one_text and not names_files:
+        items = [{encoding.texts[0]: item} if isinstance(item, str) else item for item in items]
     if all(isinstance(item, PATHS) for item in items):
         for item in items:
             yield from _from_files(str(item), encoding, decimal)
@@ -71,25 +69,41 @@ def row_cases(inputs: Any, encoding: RowEncoding, decimal: str | None) -> Iterat
 
 def _from_files(source: str, encoding: RowEncoding, decimal: str | None) -> Iterator[Case]:
     files = list_files(source)
-    tables = [file for file in files if file.name.lower().endswith(SHEET_SUFFIXES)]
-    if len(files) > 1:
-        tables = [file for file in tables if not file.name.lower().endswith((".txt", "predictions.csv"))]
-    if not tables:
+    if not (tables := sheets_among(files)):
         raise UserError(
             f"{source} holds no table. This model takes one with the columns {some(encoding.columns, 30)}."
         )
     for table in tables:
-        sheet, finder = (
-            read_sheet(table, encoding.columns),
-            ImageFinder(table, files if len(files) > 1 else None),
+        yield from _from_sheet(
+            read_sheet(table, encoding.columns), ImageFinder(table, files), encoding, decimal
         )
-        for row, (cells, fault) in enumerate(read_cells(sheet, encoding.columns, decimal)):
-            image, name = None, sheet.columns[encoding.image_column][row] if encoding.image_column else ""
-            try:
-                image = None if is_missing(name) else finder.find(name)
-            except UserError as error:
-                fault = fault or str(error)
-            yield Case(sheet.source(row), image, cells, fault, _id(sheet, row, encoding))
+
+
+def _listed_images(source: str) -> Iterator[Case]:
+    """For a model of images alone, from a table with one column that names them."""
+    files = list_files(source)
+    sheet = read_sheet(files[0], ())
+    named = [name for name, cells in sheet.columns.items() if kind_of(cells[:1000]) == "image"]
+    if len(named) != 1:
+        raise UserError(
+            f"This model takes images, so exactly one column of {sheet.name} must name image files."
+        )
+    for case in _from_sheet(
+        sheet, ImageFinder(files[0], files), RowEncoding([], [], "", 0, 0, named[0]), None
+    ):
+        yield case if case.image or case.fault else Case(case.source, None, fault="it names no image")
+
+
+def _from_sheet(
+    sheet: Sheet, finder: ImageFinder, encoding: RowEncoding, decimal: str | None
+) -> Iterator[Case]:
+    for row, (cells, fault) in enumerate(read_cells(sheet, encoding.columns, decimal)):
+        image, name = None, sheet.columns[encoding.image_column][row] if encoding.image_column else ""
+        try:
+            image = None if is_missing(name) else finder.find(name)
+        except UserError as error:
+            fault = fault or str(error)
+        yield Case(sheet.source(row), image, cells, fault, _id(sheet, row, encoding))
 
 
 def _from_mappings(

@@ -51,7 +51,7 @@ def choose_kinds(
         if name in (*taken, *excluded, *ids) or (chosen and name not in chosen and name not in told):
             continue
         cells = [cell for cell in column[:: max(len(column) // _SAMPLE, 1)] if not is_missing(cell)]
-        kind = told.get(name) or _kind(cells or [cell for cell in column if not is_missing(cell)])
+        kind = told.get(name) or kind_of(cells or column)
         if kind in ("number", "category") and name not in (*chosen, *told) and _is_id(name, kind, cells):
             ids.append(name)
             findings.warn(
@@ -63,9 +63,9 @@ def choose_kinds(
     return kinds, next(iter(ids), None)
 
 
-def _kind(cells: list[str]) -> str:
+def kind_of(column: Sequence[str]) -> str:
     """Nothing for an empty column. A few words among numbers are mistakes, which reading will report."""
-    if not cells:
+    if not (cells := [cell for cell in column if not is_missing(cell)]):
         return ""
     if np.mean([bool(readings(cell)) for cell in cells]) >= 0.9:
         return "number"

@@ -8,6 +8,8 @@ from torch import Tensor
 from pnpscale.config.train import AugmentConfig
 from pnpscale.data.encoding import FIRST_UNKNOWN, RowEncoding
 
+SMALL_TABLE = 400  # rows
+
 
 def present_tokens(batch: dict[str, Tensor], fields: int, image_tokens: int = 1) -> dict[str, Tensor]:
     """By modality, in the order of their tokens: cases × tokens."""
@@ -28,17 +30,23 @@ def without(
 
 
 def augment_rows(
-    batch: dict[str, Tensor], encoding: RowEncoding, draws: Callable[[int], Tensor], config: AugmentConfig
+    batch: dict[str, Tensor],
+    encoding: RowEncoding,
+    draws: Callable[[int], Tensor],
+    config: AugmentConfig,
+    cases: int,
 ) -> dict[str, Tensor]:
     """Hiding parts teaches the model to do without them. `draws` gives so many per case, in [-1, 1)."""
     symbols, fields = batch["symbols"], len(encoding.fields)
     slots = torch.arange(symbols.shape[1], device=symbols.device, dtype=symbols.dtype)
     hiding, noise = (draws(encoding.slots)[:, : len(slots)] for _ in range(2))
-    hidden = (hiding.abs() < config.dropout) & (symbols > 0)
+    # What keeps a small table from being learned by heart would blur what a large one can show.
+    strength = min((SMALL_TABLE / cases) ** 0.5, 1)
+    hidden = (hiding.abs() < config.dropout * torch.where(slots < fields, strength, 1)) & (symbols > 0)
     is_number = (slots < fields) & (batch["values"] != 0)
     batch = batch | {
         "symbols": torch.where(hidden, (FIRST_UNKNOWN + slots) * (slots < fields), symbols),
-        "values": (batch["values"] + config.noise * noise * is_number).masked_fill(hidden, 0),
+        "values": (batch["values"] + strength * config.noise * noise * is_number).masked_fill(hidden, 0),
     }
     present = present_tokens(batch, fields)
     has = torch.stack([mask.any(1) for mask in present.values()], 1)

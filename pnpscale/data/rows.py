@@ -18,9 +18,10 @@ from pnpscale.data.delimited import column_key
 from pnpscale.data.encoding import RowEncoding
 from pnpscale.data.files import SourceFile, is_image
 from pnpscale.data.items import Findings, Item, some
-from pnpscale.data.kinds import choose_kinds
+from pnpscale.data.kinds import choose_kinds, kind_of
 from pnpscale.data.labels import assign_labels
-from pnpscale.data.sheets import SHEET_SUFFIXES, Sheet, read_sheet
+from pnpscale.data.sheets import Sheet, read_sheet, sheets_among
+from pnpscale.data.sources import named_tables
 from pnpscale.data.tables import SPLIT_COLUMNS, table_split
 from pnpscale.errors import UserError
 
@@ -38,14 +39,10 @@ class Schema:
 
 def case_tables(files: list[SourceFile], config: PackConfig) -> list[SourceFile]:
     """The tables whose rows are the cases. Beside images a table only labels them, by default."""
-    tables = [file for file in files if file.name.lower().endswith(SHEET_SUFFIXES)]
-    if len(files) > 1:
-        tables = [
-            file
-            for file in tables
-            if not file.name.lower().endswith(".txt") and "submission" not in file.name.lower()
-        ]
     named = config.text_column or config.image_column or config.columns or config.categorical
+    if named and config.labels not in ([], ["none"]):
+        return [table for name in config.labels for table in named_tables(name, files)]
+    tables = sheets_among(files)
     if named and not tables:
         raise UserError(
             f"Columns were named, but {config.source} is no CSV, TSV or Parquet file, and holds none."
@@ -79,14 +76,14 @@ def find_rows(
     ]
     items = [item for own in each for item in own]
     schema = Schema(*choose_kinds(columns, _describe(items, columns, config, findings), config, findings))
+    if not schema.columns("image") and any(map(is_image, files)):
+        raise UserError(f"{config.source} holds images. Say which column names them with image_column=.")
     for table, sheet, own in zip(tables, sheets, each, strict=True):
         for item, (cells, fault) in zip(own, read_cells(sheet, schema.kinds, config.decimal), strict=True):
             item.row = cells
             findings.problems += [(item.name, fault)] if fault else []
         for name in schema.columns("image"):
-            _find_images(
-                own, sheet, name, ImageFinder(table, files if len(files) > 1 else None), schema, findings
-            )
+            _find_images(own, sheet, name, ImageFinder(table, files), schema, findings)
     return items, schema
 
 
@@ -106,16 +103,19 @@ def _describe(
         name
         for name, cells in columns.items()
         if name in (*given, *LABEL_COLUMNS, *SPLIT_COLUMNS)
-        or PATIENT_COLUMN.fullmatch(name)
+        or (PATIENT_COLUMN.fullmatch(name) and kind_of(cells[:1000]) != "text")  # not an e-mail's subject
         or (not config.label_column and len(set(cells)) <= _MOST_CLASSES)
     ]
-    wanted = [name for name in wanted if name in given or name not in map(column_key, config.text_column)]
+    inputs = set(map(column_key, config.text_column + config.columns + config.categorical))
+    wanted = [name for name in wanted if name in given or name not in inputs]
     rows = [(item, {name: columns[name][at] for name in wanted}) for at, item in enumerate(items)]
     taken = {splits_from_rows(rows, config, findings)}
     if config.labels != ["none"] and (
         config.positive or config.label_column or set(LABEL_COLUMNS) & set(columns)
     ):
-        taken.add(classes_from_rows(items, rows, config, findings))
+        taken.add(label := classes_from_rows(items, rows, config, findings))
+        if not config.label_column and label in map(column_key, set(columns[label])):
+            raise UserError(f"The first row has the label '{label}', so it is no header. Add a row of names.")
         assign_labels(items, config, findings)
     else:
         taken |= {*LABEL_COLUMNS, *given}

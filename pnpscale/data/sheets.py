@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from pnpscale.data.items import some
 from pnpscale.errors import UserError
 
 SHEET_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq", ".xls", ".xlsx", ".ods")
+_NOT_CASES = re.compile(r"\.txt$|submission|predictions\.csv$")
 MOST_CELLS = 50_000_000
 _PROBED_CHARACTERS, _TITLE_ROWS = 2**18, 30
 
@@ -32,6 +34,12 @@ class Sheet:
     def source(self, row: int) -> str:
         """Rows count from 1, without titles, the header and empty ones."""
         return f"{self.name}:{row + 1}"
+
+
+def sheets_among(files: list[SourceFile]) -> list[SourceFile]:
+    """In a folder, without notes, a contest's blank form and earlier predictions."""
+    sheets = [file for file in files if file.name.lower().endswith(SHEET_SUFFIXES)]
+    return [file for file in sheets if len(files) == 1 or not _NOT_CASES.search(file.name.lower())]
 
 
 def read_sheet(file: SourceFile, expected: Collection[str]) -> Sheet:

@@ -120,7 +120,7 @@ def _table_rows(
     """The rows of the tables in `labels`, or else of those in the source that name images."""
     found = [file for file in files if file.name.lower().endswith((".csv", ".tsv"))]
     found = [file for file in found if "submission" not in file.name.lower()]  # a contest's blank form
-    candidates = [file for name in config.labels for file in _named_tables(name, files)] or found
+    candidates = [file for name in config.labels for file in named_tables(name, files)] or found
     if not candidates:
         return []
     names = ImageNames(items)
@@ -153,7 +153,7 @@ def _table_rows(
     ]
 
 
-def _named_tables(name: str, files: list[SourceFile]) -> list[SourceFile]:
+def named_tables(name: str, files: list[SourceFile]) -> list[SourceFile]:
     """A path of its own, or one inside the source."""
     if locate(name).exists():
         found = list_files(name)

@@ -10,6 +10,7 @@ from pnpscale.config.pack import PackConfig
 from pnpscale.data.dataset import SPLITS, Label
 from pnpscale.data.duplicates import leaders, linked, numbered
 from pnpscale.data.items import LABEL_NAMES, Findings, Item
+from pnpscale.data.labels import label_key
 from pnpscale.errors import UserError
 
 Group = list[Item]
@@ -99,7 +100,7 @@ def _strata(items: list[Item], seed: int) -> dict[Label, list[Group]]:
         rarest = min(labels, key=lambda label: (label > Label.P, frequency[label]))
         strata[rarest].append(listed[place])
     return {
-        label: sorted(members, key=lambda group: (group[0].category or "", len(group)))
+        label: sorted(members, key=lambda group: (label_key(group[0].category or ""), len(group)))
         for label, members in strata.items()
     }
 

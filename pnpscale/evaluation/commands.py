@@ -101,6 +101,8 @@ def _cases(bundle: Bundle, config: EvaluateConfig | CalibrateConfig) -> tuple[Da
     if not any(sum(dataset.splits[split].labels[: Label.AMBIGUOUS]) for split in splits):
         raise UserError(f"{dataset.root} has no P or not-P cases in split={','.join(config.split)}.")
     check_shards(dataset)
+    if not wanted.rows and not all(dataset.index(split)["image"]["size"].all() for split in splits):
+        raise UserError(f"The model takes images alone, and some cases in {dataset.root} have none.")
     if dataset.positive != (trained := bundle.description.provenance.get("positive", dataset.positive)):
         print(f"P is {dataset.positive} in these cases, and was {trained} in training.")
     readers = {split: SplitReader(dataset, split, task == "segment", wanted) for split in splits}

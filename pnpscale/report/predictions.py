@@ -21,11 +21,11 @@ from pnpscale.storage import csv_text, locate
 def write_predictions(config: PredictConfig) -> None:
     predictor, out = Predictor(config.model, config.device), locate(config.out)
     rows, masks = predictor.description.preprocessing.rows, {}
-    files = [] if rows else list_images(config.source)
+    files = []
     if predictor.description.architecture.task == "segment":
-        files = _without_earlier_masks(files, out)
+        files = _without_earlier_masks(list_images(config.source), out)
         masks = _mask_paths(files, out / "masks")
-    answers = predictor.stream(files or locate(config.source), config.decimal)
+    answers = predictor.stream(files if masks else locate(config.source), config.decimal)
     first, cut = next(answers), 0  # a table that does not fit is refused before anything is written
     ids = ["id"] if first.id is not None else []
     out.mkdir(parents=True, exist_ok=True)

@@ -155,6 +155,17 @@ def test_ids_leaks_repeats_and_cut_texts_are_reported(tmp_path, capsys):
     assert sum(map(len, patients)) == 40
 
 
+def test_a_subject_is_a_patient_unless_it_is_a_text_and_a_header_is_required(tmp_path):
+    rows = [{"Subject": row["Note"], "Outcome": row["Outcome"]} for row in clinic()]
+    path = write_table(tmp_path / "t.csv", rows)
+    assert pack_table(path, tmp_path / "out", "positive=ill").preprocessing.rows.columns == {
+        "subject": "text"
+    }
+    path.write_text(path.read_text().partition("\n")[2])
+    with pytest.raises(UserError, match="no header"):
+        pack_table(path, tmp_path / "out", "positive=ill")
+
+
 def test_columns_can_be_chosen(tmp_path):
     path = write_table(tmp_path / "t.csv", clinic())
     for keys, kinds in (
@@ -190,6 +201,8 @@ def test_a_row_may_lack_its_image_but_not_name_one_that_is_not_there(tmp_path):
     inputs = SplitReader(dataset, "train", False).read(np.arange(dataset.splits["train"].samples)).inputs
     expected = [int(name[6:]) % 4 != 1 for name in dataset.sources("train")]
     assert inputs["pictured"].tolist() == inputs["images"].any((1, 2, 3)).tolist() == expected
+    keys = f"labels={tmp_path}/t.csv", "text_column=note", "size=16"
+    assert pack_table(tmp_path / "scans", tmp_path / "other", *KEYS, *keys).fingerprint == dataset.fingerprint
     (tmp_path / "scans" / "2.png").unlink()
     with pytest.raises(UserError, match=r"t.csv:3: there is no image 'scans/2.png'"):
         pack_table(tmp_path / "t.csv", tmp_path / "out", *KEYS)

@@ -1,6 +1,7 @@
 import csv
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -128,3 +129,14 @@ def test_predicting_and_certifying_import_neither_ray_nor_deepspeed(tmp_path):
         "pnpscale.band.certify([0, 1] * 60, [0, 1] * 60); print({'ray', 'deepspeed'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_a_model_of_images_takes_a_table_that_lists_them(tmp_path):
+    model = pnpscale.load(Path(__file__).parents[1] / "stored/2/classify")
+    for seed in (0, 1):
+        Image.fromarray(np.random.default_rng(seed).integers(256, size=(9, 9), dtype=np.uint8)).save(
+            tmp_path / f"{seed}.png"
+        )
+    (tmp_path / "t.csv").write_text("age,scan\n5,1.png\n6,\n7,0.png\n")
+    first, second = (answer.probability for answer in model.predict(tmp_path))
+    assert [answer.probability for answer in model.predict(tmp_path / "t.csv")] == [second, None, first]
