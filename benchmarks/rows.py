@@ -19,7 +19,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.runs import SEEDS, command, row, saved, table, whole_command
+from benchmarks.runs import SEEDS, SideBySide, command, row, saved, table
 
 
 def peer(name: str, cases: np.ndarray, data: Path) -> dict[str, float]:
@@ -56,23 +56,22 @@ def main(sources: Path, out: Path) -> None:
         out / "cancer.csv": ("malignant", cancer.data.to_numpy()),
         sources / "sms_spam.tsv": ("spam", texts["message"].to_numpy()),
     }
-    table("Set", "Seed", "pnpscale", "Logistic regression", "Gradient boosting", "Undecided", "Seconds")
-    for source, (positive, cases) in sets.items():
-        cells = []
-        for seed in SEEDS:
-            folder = out / f"{source.stem}-{seed}"
-            if not (folder / "data/dataset.json").exists():
-                command(
-                    "pack", f"source={source}", f"out={folder}/data", f"positive={positive}", f"seed={seed}"
+    table("Set", "Seed", "pnpscale", "Logistic regression", "Gradient boosting")
+    with SideBySide() as pool:
+        for source, (positive, cases) in sets.items():
+            packs, cells = [out / f"{source.stem}-data-{seed}" for seed in SEEDS], []
+            for seed, data in zip(SEEDS, packs, strict=True):
+                if not (data / "dataset.json").exists():
+                    command("pack", f"source={source}", f"out={data}", f"positive={positive}", f"seed={seed}")
+            runs = pool.seeds(out / f"{source.stem}-data-{{seed}}", out / source.stem)
+            for seed, data, run in zip(SEEDS, packs, runs, strict=True):
+                peers = (
+                    saved(out / f"{data.name}-{name}.json", peer, name, cases, data)
+                    for name in ("linear", "boosting")
                 )
-            ours = whole_command(folder / "data", folder / "run", f"seed={seed}")
-            peers = [
-                saved(folder / f"{name}.json", peer, name, cases, folder / "data")["auc"]
-                for name in ("linear", "boosting")
-            ]
-            cells.append([ours["test"]["auc"], *peers, ours["test"]["undecided"], ours["seconds"]])
-            row(source.stem, seed, *cells[-1])
-        row(source.stem, "mean", *map(mean, zip(*cells, strict=True)))
+                cells.append([run.result()["test"]["auc"], *(each["auc"] for each in peers)])
+                row(source.stem, seed, *cells[-1])
+            row(source.stem, "mean", *map(mean, zip(*cells, strict=True)))
 
 
 if __name__ == "__main__":

@@ -164,6 +164,9 @@ def run_folder(config: TrainConfig, record: str) -> UPath:
 
 
 def checked_job(config: TrainConfig, folder: UPath, started: float) -> Job:
+    # Workers run in another directory.
+    config.init = config.init and str(locate(config.init))
+    config.model.backbone_file = config.model.backbone_file and str(locate(config.model.backbone_file))
     dataset = Dataset.open(config.data.path) if config.data.path else _phantoms(folder / "phantoms")
     task = config.task or dataset.task
     batch_size = config.train.batch_size or (16 if task == "segment" else 64)

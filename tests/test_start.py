@@ -28,6 +28,13 @@ def test_a_run_begins_as_the_model_that_it_continues_however_much_it_adds(tmp_pa
     assert not keys or run.architecture.parameters > old.architecture.parameters
 
 
+def test_a_relative_path_means_the_same_in_a_worker(tmp_path, monkeypatch):
+    monkeypatch.chdir(STORED)
+    run = job("1/data", tmp_path, "init=2/classify", *WIDTHS)
+    monkeypatch.chdir(tmp_path)
+    assert starting_snapshot(run).read("down0.gate", "value").ne(1).all()
+
+
 def test_a_segmenter_lends_all_but_its_decoder_to_a_classifier(tmp_path):
     parts = job(STORED / "1/data", tmp_path, f"init={STORED}/1/segment", "task=classify", *WIDTHS).start.parts
     assert {"head", "bias"} <= set(parts["new"])
