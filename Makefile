@@ -17,7 +17,7 @@ train: install
 	$(BIN)/python -m pnpscale.train $(ARGS)
 
 test: install
-	$(ISOLATED) $(BIN)/python -m pytest $(ARGS)
+	$(ISOLATED) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-fast: install
 	$(ISOLATED) $(BIN)/python -m pytest -m 'not slow' $(ARGS)

@@ -11,8 +11,11 @@ import pnpscale
 from pnpscale.data.dataset import Dataset
 from pnpscale.data.reader import SplitReader, check_shards
 from pnpscale.engine import checkpoints
+from pnpscale.evaluation.held_out import HeldOut
+from pnpscale.evaluation.monitor import GuardState
+from pnpscale.model.bundle import load_bundle
 from pnpscale.storage import locate
-from tests.harness import tensors
+from tests.harness import summary, tensors
 
 STORED = Path(__file__).parent / "stored"
 
@@ -26,6 +29,30 @@ def test_a_stored_model_gives_its_stored_scores_on_stored_data(run):
     assert scores == pytest.approx(json.loads((STORED / run / "scores.json").read_text()), abs=1e-5)
     reasons = [answer.reason for answer in pnpscale.load(STORED / run).predict([*images, 0 * images[0]])]
     assert ["unlike" in reason for reason in reasons] == [False] * 4 + [not run.startswith("1/")]
+
+
+def test_a_stored_mixed_model_gives_its_stored_scores_on_stored_rows():
+    dataset, bundle = Dataset.open(STORED / "3/data"), load_bundle(locate(STORED / "3/mixed"))
+    check_shards(dataset)
+    cases = HeldOut(
+        {"test": SplitReader(dataset, "test", False, bundle.description.preprocessing)}, "classify", 4
+    )
+    scores = cases.judge(bundle.model, bundle.band, bundle.familiarity).probabilities.tolist()
+    assert scores == pytest.approx(json.loads((STORED / "3/mixed/scores.json").read_text()), abs=1e-5)
+
+
+def teacher_and_student():
+    snapshot, state, _ = checkpoints.latest(locate(STORED / "3/pretrain/checkpoints"))
+    assert GuardState(**state["guard"]).peak_distance
+    return [tensors(snapshot, role)["prototypes"].numpy() for role in ("teacher", "value")]
+
+
+@pytest.mark.slow
+def test_a_stored_pretraining_run_has_its_teacher_and_can_be_started_from(one_rank, tmp_path):
+    teacher, student = one_rank.run(teacher_and_student)[0]
+    assert 0 < np.abs(teacher - student).max() < 0.01
+    keys = f"init={STORED}/3/pretrain", "model.stem_width=2", "model.token_width=4", "train.steps=1"
+    assert summary(one_rank.train(STORED / "3/data", tmp_path, *keys))["start"]["new"] == ["head", "bias"]
 
 
 def checkpoint_weights(run):

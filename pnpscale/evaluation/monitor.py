@@ -21,6 +21,7 @@ from pnpscale.objectives.self_supervised import SelfSupervised, without_crops
 from pnpscale.sen.utility import Utilities, measure_utilities, silenced
 
 CASES = 1024  # the most that are taken from a split
+HEALTHY = 0.8  # of the peak distance between samples
 
 
 @dataclass
@@ -67,8 +68,9 @@ class Monitor:
 
     def shortfall(self, scores: Scores) -> float | None:
         """The checkpoint where this is least is the best. None for a collapsed one."""
-        probe, rank = scores.metrics["probe_auc"], scores.metrics["effective_rank"]
-        return None if self.state.collapsed else -(probe or rank or 0)
+        # Without labels, all healthy ones tie and the latest wins. The rank can rise in a collapse.
+        health = min((scores.metrics["distance"] or 0) / max(self.state.peak_distance, 1e-12), HEALTHY)
+        return None if self.state.collapsed else -(scores.metrics["probe_auc"] or health)
 
     def loss_without(self, model: Operator, groups: Mapping[str, list[int]]) -> float:
         with silenced(model, groups):

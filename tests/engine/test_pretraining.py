@@ -136,7 +136,7 @@ def test_rows_without_labels_pretrain_and_lend_their_vocabulary(one_rank, tmp_pa
         unlabelled.root, tmp_path / "first", "train.steps=4", "sen.interval=2", command="pretrain"
     )
     second = one_rank.train(labelled.root, tmp_path / "second", "train.steps=2", f"init={first}")
-    assert summary(first)["val"]["probe_auc"] is None
+    assert (summary(first)["val"]["probe_auc"], summary(first)["best_step"]) == (None, 4)
     assert summary(second)["start"]["new"] == ["head", "bias"]
     assert pnpscale.load(second).description.preprocessing.rows == unlabelled.preprocessing.rows
 
