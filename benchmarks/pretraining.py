@@ -7,46 +7,47 @@ import sys
 from pathlib import Path
 from statistics import mean
 
+import numpy as np
+
 from benchmarks.runs import SEEDS, SideBySide, packed, row, table
+from pnpscale.errors import Diverged
 
 OBJECTIVES = ("sigreg", "dino", "dino-koleo")
 # A soft teacher and stronger augmentation, which is where the second post's collapse appears.
 SOFT = "ssl.temperature=0.07", "augment.zoom=0.5", "augment.shift=0.2", "augment.intensity=0.6"
-RATES = {"slow": ["train.learning_rate=0.0005"], "usual": []}
 
 
 def main(sources: Path, out: Path, side: int, steps: int, all_steps: int) -> None:
     data, out = packed(sources, out, "pneumonia", side), out / f"pretraining-{side}"
     arms = {name: [f"ssl={name}", f"train.steps={steps}"] for name in OBJECTIVES}
-    arms |= {f"{name}-soft": [f"ssl={name}", f"train.steps={steps // 3}", *SOFT] for name in OBJECTIVES[1:]}
+    arms |= {f"{name}-soft": [f"ssl={name}", f"train.steps={steps // 4}", *SOFT] for name in OBJECTIVES[1:]}
     with SideBySide() as pool:
         pretrained = {
             name: pool.seeds(data, out / name, *keys, "sen.validations=10", command="pretrain")
             for name, keys in arms.items()
         }
-        table("Objective", "Collapsed", "Probe", "Untrained", "Effective rank", "Distance", "Seconds")
+        table("Objective", "Collapsed", "Probe", "Untrained", "Effective rank", "Distance")
         for name, futures in pretrained.items():
-            runs = [future.result() for future in futures]
+            runs = [future.result() for future in futures if not isinstance(future.exception(), Diverged)]
             figures = [
                 ("val", "probe_auc"),
                 ("untrained", "probe_auc"),
                 ("val", "effective_rank"),
                 ("val", "distance"),
             ]
-            means = (mean(run[part][key] for run in runs) for part, key in figures)
+            means = (np.mean([run[part][key] for run in runs]).item() for part, key in figures)
             row(
                 name,
-                sum(run["collapsed"] for run in runs),
+                len(SEEDS) - sum(not run["collapsed"] for run in runs),
                 *means,
-                mean(run["train_seconds"] for run in runs),
             )
 
         def schedules(start: str, fraction: float) -> dict[str, list[str]]:
             if fraction == 1:
                 return {"usual": [f"train.steps={all_steps}"]}
-            return RATES | (
-                {"long": [f"train.steps={round(4000 * fraction**0.5)}"]} if start == "scratch" else {}
-            )
+            own = {"slow": ["train.learning_rate=0.0005"]} if fraction < 0.1 else {}
+            longer = {"long": [f"train.steps={round(3200 * fraction**0.5)}"]} if start == "scratch" else {}
+            return {"usual": []} | own | longer
 
         tuned = {
             (start, fraction): {
@@ -54,6 +55,7 @@ def main(sources: Path, out: Path, side: int, steps: int, all_steps: int) -> Non
                     data,
                     out / f"{start}-{fraction}-{name}",
                     f"data.label_fraction={fraction}",
+                    "sen.validations=10",
                     *keys,
                     *([] if start == "scratch" else [f"init={out / start}-{{seed}}"]),
                 )

@@ -22,7 +22,10 @@ class SslConfig:
         1.0, "For dino, the share of the steps after which the centre stays as it is.", least=0, most=1
     )
     collapse_below: float = setting(
-        0.25, "Stop once the distance between samples is this share of its peak. 0 is off.", least=0, most=1
+        0.25,
+        "Stop if the distance between samples stays under this share of its peak. 0 is off.",
+        least=0,
+        most=1,
     )
 
 

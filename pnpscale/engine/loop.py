@@ -139,7 +139,7 @@ class Run:
         """Pretraining ends with its best checkpoint, so each new best is saved, and so is a collapse."""
         if shortfall is not None and (not self._best or shortfall <= self._best["shortfall"]):
             self._best = {"step": self.engine.step, "shortfall": shortfall}
-        self.checkpoint_due |= shortfall is None or self._best["step"] == self.engine.step
+        self.checkpoint_due |= self.done or self._best.get("step") == self.engine.step
 
     def plan_edits(self, loss: float) -> list[Edit]:
         """At a plateau, reduce the utilities over the ranks and make one plan for all of them."""

@@ -21,6 +21,7 @@ from pnpscale.objectives.self_supervised import SelfSupervised, without_crops
 from pnpscale.sen.utility import Utilities, measure_utilities, silenced
 
 CASES = 1024  # the most that are taken from a split
+STRIKES = 3  # DINO often contracts at first, and recovers
 HEALTHY = 0.8  # of the peak distance between samples
 
 
@@ -30,6 +31,7 @@ class GuardState:
 
     untrained: dict[str, float | None] = field(default_factory=dict)
     peak_distance: float = 0.0
+    strikes: int = 0  # validations in a row at which the distance was too low
     collapsed: bool = False
 
 
@@ -46,7 +48,9 @@ class Monitor:
         metrics, state = self.geometry(model), self.state
         distance = metrics["distance"] or 0.0
         state.peak_distance = max(state.peak_distance, distance)
-        state.collapsed = distance < self.objective.config.collapse_below * state.peak_distance
+        low = distance < self.objective.config.collapse_below * state.peak_distance
+        state.strikes = state.strikes + 1 if low else 0
+        state.collapsed = state.strikes == STRIKES
         loss = self._loss(model)
         with torch.no_grad():
             sums = [self.objective.monitors(model, batch, self.teacher()) for batch in self.views]
@@ -70,7 +74,7 @@ class Monitor:
         """The checkpoint where this is least is the best. None for a collapsed one."""
         # Without labels, all healthy ones tie and the latest wins. The rank can rise in a collapse.
         health = min((scores.metrics["distance"] or 0) / max(self.state.peak_distance, 1e-12), HEALTHY)
-        return None if self.state.collapsed else -(scores.metrics["probe_auc"] or health)
+        return None if self.state.strikes else -(scores.metrics["probe_auc"] or health)
 
     def loss_without(self, model: Operator, groups: Mapping[str, list[int]]) -> float:
         with silenced(model, groups):

@@ -118,7 +118,7 @@ def test_the_guard_stops_a_collapse_and_keeps_the_best_checkpoint(one_rank, phan
     validations = [line for line in lines(tmp_path / "metrics.jsonl") if "val_loss" in line]
     assert result["collapsed"]
     assert result["best_step"] < result["steps"] == validations[-1]["step"] < 300
-    assert result["val"]["probe_auc"] == max(line["val_probe_auc"] for line in validations[:-1])
+    assert result["val"]["probe_auc"] == max(line["val_probe_auc"] for line in validations[:-3])
     saved = safetensors.numpy.load_file(tmp_path / "model" / "weights.safetensors")
     np.testing.assert_equal(saved, one_rank.run(checkpoint_weights, tmp_path, result["best_step"])[0])
     assert "COLLAPSED" in summary_text(job(phantoms, tmp_path, *keys, command="pretrain"))
