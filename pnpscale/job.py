@@ -219,7 +219,7 @@ def _check_pretraining(config: PretrainConfig) -> None:
     if config.train.accumulation > 1 and (config.ssl.repulsion or config.ssl.kind == "sigreg"):
         raise UserError(
             "Repulsion compares all cases of a batch at once, so train.accumulation must be 1. "
-            "Add workers, or lower train.batch_size."
+            "To save memory, set train.recompute=true or add workers."
         )
 
 

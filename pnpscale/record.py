@@ -19,6 +19,7 @@ MAY_CHANGE = (
     "precision",
     "zero.",
     "train.accumulation",
+    "train.recompute",
     "train.log_every",
     "sen.max_memory",
     "model.backbone_file",

@@ -54,6 +54,7 @@ class OptimizationConfig:
     accumulation: int = setting(
         1, "Parts in which each worker takes its share of a batch, to save memory.", least=1
     )
+    recompute: bool = setting(False, "Compute activations again in the backward pass, to save memory.")
     learning_rate: float | None = setting(
         None,
         "AdamW's peak learning rate. Default: 0.003 to classify images; see docs/training.md.",

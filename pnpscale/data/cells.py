@@ -25,7 +25,7 @@ def read_cells(sheet: Sheet, kinds: Mapping[str, str], decimal: str | None) -> I
     numeric = (cell for name, kind in kinds.items() if kind == "number" for cell in set(sheet.columns[name]))
     numbers = Numbers(sheet.name, numeric, sheet.separator, decimal)
     readers: dict[str, Callable[[str], float | str | None]] = {
-        "number": lru_cache(2**16)(lambda cell: "" if is_missing(cell) else numbers.value(cell)),
+        "number": lru_cache(2**16)(lambda cell: "" if is_no_number(cell) else numbers.value(cell)),
         "category": lru_cache(2**16)(
             lambda cell: "" if is_missing(cell) else " ".join(label_key(cell).split())
         ),
@@ -44,6 +44,11 @@ def read_cells(sheet: Sheet, kinds: Mapping[str, str], decimal: str | None) -> I
 
 def is_missing(cell: str) -> bool:
     return len(cell) < 5 and fold(cell) in MISSING
+
+
+def is_no_number(cell: str) -> bool:
+    """These words could be categories, but among numbers they mean a missing one."""
+    return is_missing(cell) or cell.lower() in ("none", "missing", "unknown", ".")
 
 
 class ImageFinder:

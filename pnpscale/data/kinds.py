@@ -8,7 +8,7 @@ import numpy as np
 
 from pnpscale.band.metrics import plain_auc
 from pnpscale.config.pack import PackConfig
-from pnpscale.data.cells import is_missing
+from pnpscale.data.cells import is_missing, is_no_number
 from pnpscale.data.dataset import Label
 from pnpscale.data.delimited import column_key
 from pnpscale.data.files import IMAGE_SUFFIXES
@@ -19,7 +19,7 @@ from pnpscale.errors import UserError
 MOST_FIELDS = 1024  # attention's cost grows with their square
 TELLING_AUC = 0.99
 _ID_NAME = re.compile(
-    r"(.*_)?(id|uuid|guid|key|index|idx|mrn|accession)|unnamed.*|_?index_level_\d_?|row(_?n\w*)?"
+    r"(.*_)?(id|uuid|guid|mrn|accession)|key|index|idx|unnamed.*|_?index_level_\d_?|row(_?n\w*)?"
 )
 _SAMPLE, _LEAST_ROWS = 5000, 20
 
@@ -64,10 +64,13 @@ def choose_kinds(
 
 
 def kind_of(column: Sequence[str]) -> str:
-    """Nothing for an empty column. A few words among numbers are mistakes, which reading will report."""
+    """Nothing for an empty column. A few words among many numbers are mistakes, which reading will report."""
     if not (cells := [cell for cell in column if not is_missing(cell)]):
         return ""
-    if np.mean([bool(readings(cell)) for cell in cells]) >= 0.9:
+    distinct = {cell for cell in cells if not is_no_number(cell)}
+    words = sum(not readings(cell) for cell in distinct)
+    numbers = len(distinct) - words
+    if (numbers and not words) or (numbers >= 10 and words <= max(5, numbers // 10)):
         return "number"
     if np.mean([cell.lower().endswith(IMAGE_SUFFIXES) for cell in cells]) >= 0.9:
         return "image"
@@ -77,15 +80,14 @@ def kind_of(column: Sequence[str]) -> str:
 
 def _is_id(name: str, kind: str, cells: list[str]) -> bool:
     distinct = len(set(cells)) / max(len(cells), 1)
+    numbers = np.array([min(readings(cell).values(), default=0) for cell in cells])
+    if kind == "number" and (numbers % 1).any():
+        return False
     if _ID_NAME.fullmatch(name) and distinct > 0.5:
         return True
     if len(cells) < _LEAST_ROWS or distinct < 0.95:
         return False
-    if kind == "category":
-        return True
-    numbers = np.array([min(readings(cell).values(), default=0.5) for cell in cells])
-    in_order, dense = (np.diff(numbers) > 0).mean() > 0.95, np.ptp(numbers) < 1.1 * len(numbers)
-    return bool((numbers % 1 == 0).all() and (in_order or dense))
+    return kind == "category" or (np.diff(numbers) > 0).mean() > 0.95 or np.ptp(numbers) < 1.1 * len(numbers)
 
 
 def _check(kinds: Mapping[str, str], findings: Findings) -> None:

@@ -35,7 +35,9 @@ def memory_check(job: Job, dtype: torch.dtype) -> Callable[[Architecture], bool]
     config = job.config
     limit = config.sen.max_memory * GIB if config.sen.max_memory else USABLE * min(ranks.gather(_memory()))
     layout = config.zero.stage, ranks.count(), job.views_at_once(ranks.count()), dtype.itemsize
-    return lambda architecture: sum(memory_per_rank(architecture, *layout).values()) <= limit
+    return lambda architecture: (
+        sum(memory_per_rank(architecture, *layout, config.train.recompute).values()) <= limit
+    )
 
 
 def _memory() -> float:

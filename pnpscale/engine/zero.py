@@ -31,7 +31,7 @@ BUCKET = 2**24  # elements per collective. DeepSpeed's default allocates 2 GB, w
 class Engine:
     def __init__(self, snapshot: Snapshot, config: TrainConfig, dtype: torch.dtype) -> None:
         self.architecture, self.step, self.dtype = snapshot.architecture, snapshot.step, dtype
-        self.model = Operator(snapshot.architecture)
+        self.model = Operator(snapshot.architecture, config.train.recompute)
         self._parameters = dict(self.model.named_parameters())
         self._stage = config.zero.stage
         self._frozen: dict[str, Tensor] = {}  # this rank's share, in fp32, since DeepSpeed keeps no such copy

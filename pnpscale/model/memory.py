@@ -7,7 +7,12 @@ BACKBONE_FLOPS_PER_VALUE = 400  # about that of ResNet-50
 
 
 def memory_per_rank(
-    architecture: Architecture, stage: int, ranks: int, samples: int, value_bytes: int
+    architecture: Architecture,
+    stage: int,
+    ranks: int,
+    samples: int,
+    value_bytes: int,
+    recompute: bool = False,
 ) -> dict[str, float]:
     """Bytes by use, for `samples` passing through the model together."""
     parameters = architecture.parameters
@@ -17,14 +22,19 @@ def memory_per_rank(
         "gradients": whole / ranks + largest if stage >= 2 else whole,
         "optimizer": 16 * parameters / ranks,  # fp32 weights, gradients and two moments
         **({"teacher": 4 * parameters} if architecture.prototypes else {}),
-        "activations": samples * value_bytes * saved_values(architecture),
+        "activations": samples * value_bytes * saved_values(architecture, recompute),
     }
 
 
-def saved_values(architecture: Architecture) -> int:
+def saved_values(architecture: Architecture, recompute: bool = False) -> int:
     """How many numbers the backward pass keeps per sample."""
     layers = architecture.layers
-    own = sum(_saved(layers[name], len(ids)) for name, ids in architecture.groups.items())
+    each = [_saved(layers[name], len(ids)) for name, ids in architecture.groups.items()]
+    inputs = (
+        layers[name].positions * layers[name].stride ** 2 * layers[name].inputs
+        for name in architecture.groups
+    )
+    own = sum(inputs) + max(each) if recompute else sum(each)
     if (backbone := architecture.backbone) and "backbone" not in architecture.frozen:
         own += backbone.flops // BACKBONE_FLOPS_PER_VALUE
     return own

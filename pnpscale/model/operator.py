@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from pnpscale.data.batches import Batch
 from pnpscale.data.dataset import Preprocessing
@@ -23,9 +24,10 @@ class Outputs(NamedTuple):
 
 
 class Operator(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, recompute: bool = False) -> None:
+        """With `recompute`, each gated layer keeps only its input for the backward pass."""
         super().__init__()
-        self.architecture = architecture
+        self.architecture, self._recompute = architecture, recompute
         if backbone := architecture.backbone:
             self.backbone = backbones.build(backbone.name, architecture.size, architecture.channels)
         self.units: dict[str, GatedUnit] = {}
@@ -125,8 +127,13 @@ class Operator(nn.Module):
 
     def _through(self, x: Tensor, *layers: str, present: Present = None) -> Tensor:
         for name in layers:
-            if name in self.units:
-                x = self.units[name](x, present)
+            if unit := self.units.get(name):
+                again = self._recompute and torch.is_grad_enabled() and not unit.probe
+                x = (
+                    checkpoint(unit, x, present, use_reentrant=False, preserve_rng_state=False)
+                    if again
+                    else unit(x, present)
+                )
         return x
 
 

@@ -23,7 +23,7 @@ def dry_run(config: TrainConfig) -> None:
     largest = largest_architecture(config.sen, job.architecture)
     columns = []
     for model in (job.architecture, largest):
-        memory = memory_per_rank(model, *layout)
+        memory = memory_per_rank(model, *layout, config.train.recompute)
         columns.append(
             {
                 "Parameters": f"{model.parameters:,}",

@@ -155,6 +155,19 @@ def test_ids_leaks_repeats_and_cut_texts_are_reported(tmp_path, capsys):
     assert sum(map(len, patients)) == 40
 
 
+def test_a_measurement_is_no_id_and_a_grade_with_words_is_a_category(tmp_path):
+    rows = [
+        {
+            "Shock index": row["Weight"] if at % 4 else "unknown",
+            "Stage": ("1", "2", "3+")[at % 3],
+            "Outcome": row["Outcome"],
+        }
+        for at, row in enumerate(clinic())
+    ]
+    dataset = pack_table(write_table(tmp_path / "t.csv", rows), tmp_path / "out", *KEYS)
+    assert dataset.preprocessing.rows.columns == {"shock_index": "number", "stage": "category"}
+
+
 def test_a_subject_is_a_patient_unless_it_is_a_text_and_a_header_is_required(tmp_path):
     rows = [{"Subject": row["Note"], "Outcome": row["Outcome"]} for row in clinic()]
     path = write_table(tmp_path / "t.csv", rows)

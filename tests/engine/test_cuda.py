@@ -4,7 +4,8 @@ import torch
 
 import pnpscale
 from tests.engine.test_zero import through_edits
-from tests.harness import EAGER, Ranks, architecture, edits_made, losses, summary
+from tests.harness import EAGER, SHORT, Ranks, architecture, edits_made, losses, summary
+from tests.rows import clinic, pack_table, write_table
 from tests.sen.test_edits import random_edits
 
 pytestmark = [
@@ -36,6 +37,23 @@ def test_a_gpu_run_follows_a_cpu_run(gpu_rank, one_rank, phantoms, tmp_path, tas
     image = np.random.default_rng(0).integers(256, size=(40, 50), dtype=np.uint8)
     on_cpu, on_gpu = (pnpscale.load(gpu, device).predict(image)[0].probability for device in ("cpu", "cuda"))
     assert on_gpu == pytest.approx(on_cpu, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("command", "keys"), [("train", []), ("pretrain", ["ssl=dino-koleo"]), ("pretrain", ["ssl=sigreg"])]
+)
+def test_rows_and_pretraining_on_a_gpu_follow_a_cpu_run(gpu_rank, one_rank, tmp_path, command, keys):
+    data = pack_table(write_table(tmp_path / "t.csv", clinic()), tmp_path / "data", "positive=ill").root
+    cpu, gpu, rounded = (
+        losses(ranks.train(data, tmp_path / name, *SHORT, *keys, *more, command=command))
+        for ranks, name, more in (
+            (one_rank, "cpu", []),
+            (gpu_rank, "gpu", []),
+            (gpu_rank, "bf16", ["precision=bf16"]),
+        )
+    )
+    assert gpu == pytest.approx(cpu, abs=1e-3)
+    assert rounded[0] == pytest.approx(cpu[0], rel=0.1)
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

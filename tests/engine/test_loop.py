@@ -38,10 +38,14 @@ def read_split(root, split):
         *(("two_ranks", s, a) for s in (1, 2, 3) for a in (1, 2)),
     ],
 )
-def test_results_do_not_depend_on_workers_stage_or_accumulation(
+def test_results_do_not_depend_on_workers_stage_accumulation_or_recomputing(
     request, task, reference, phantoms, tmp_path, ranks, stage, accumulation
 ):
-    layout = f"zero.stage={stage}", f"train.accumulation={accumulation}"
+    layout = (
+        f"zero.stage={stage}",
+        f"train.accumulation={accumulation}",
+        f"train.recompute={accumulation > 1}",
+    )
     request.getfixturevalue(ranks).train(phantoms, tmp_path, *RUN, task, *layout)
     assert edits_made(tmp_path) == edits_made(reference)
     assert losses(tmp_path) == pytest.approx(losses(reference), abs=1e-4)

@@ -4,13 +4,13 @@ import torch
 from pnpscale.config.cli import parse
 from pnpscale.config.train import TrainConfig
 from pnpscale.model.memory import saved_values
-from pnpscale.model.snapshot import first_snapshot
+from pnpscale.model.operator import Operator
 from pnpscale.report.estimate import dry_run
-from tests.harness import architecture, model_of, random_batch
+from tests.harness import architecture, random_batch
 
 
-def saved_by_autograd(shape, samples):
-    model, storages = model_of(first_snapshot(shape, 0)), {}
+def saved_by_autograd(shape, samples, recompute=False):
+    model, storages = Operator(shape, recompute), {}
 
     def note(tensor):
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
@@ -26,6 +26,12 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(task, k_max):
     shape = architecture(task, 48, rule="none", k_max=k_max)
     per_sample = (saved_by_autograd(shape, 6) - saved_by_autograd(shape, 2)) / 4
     assert saved_values(shape) == pytest.approx(per_sample, rel=0.2)
+
+
+def test_recomputing_keeps_a_fraction_of_the_activations():
+    shape = architecture("segment", 48, rule="none", k_max=8)
+    kept = (saved_by_autograd(shape, 6, recompute=True) - saved_by_autograd(shape, 2, recompute=True)) / 4
+    assert 0 < kept < saved_values(shape, recompute=True) < saved_values(shape) / 3
 
 
 def test_a_dry_run_of_the_largest_preset_writes_nothing(phantoms, tmp_path, capsys):
