@@ -3,12 +3,14 @@
 import contextlib
 import json
 import multiprocessing
+import platform
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +62,9 @@ def whole_command(data: Path, folder: Path, *arguments: str) -> dict[str, Any]:
 
 
 def table(*headings: str) -> None:
-    print()
+    gpu = subprocess.getoutput("nvidia-smi --query-gpu=name --format=csv,noheader 2>/dev/null") or "no GPU"
+    versions = ", ".join(f"{name} {version(name)}" for name in ("pnpscale", "torch", "deepspeed", "ray"))
+    print(f"\n{usable_cores()} {platform.machine()} cores, {gpu}; {versions}\n")
     row(*headings)
     row(*["---"] * len(headings))
 
