@@ -24,7 +24,7 @@ from pnpscale.storage import locate
 
 MAX_INTERVAL = 2000
 PHANTOM_STEPS, LEAST_SHORT_STEPS = 1300, 200
-BACKBONE_RATE = 2e-4
+BACKBONE_RATE = 5e-4
 
 
 @dataclass(frozen=True)

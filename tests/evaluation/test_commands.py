@@ -55,7 +55,7 @@ def trained(two_ranks, phantoms, tmp_path_factory):
 def site(tmp_path_factory):
     """Another site's files, and their pack. Its images are larger, harsher and oddly named."""
     folder, cases = tmp_path_factory.mktemp("site"), generate(200, np.random.default_rng(5))
-    for number, (image, label) in enumerate(zip(cases.inputs["images"], cases.labels, strict=True)):
+    for number, (image, label) in enumerate(zip(cases.images, cases.labels, strict=True)):
         path = folder / "files" / ("ill" if label else "well") / f"{ODD_NAME}{number}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).resize((50, 40)).point(lambda value: 3 * value - 230).save(path)
@@ -194,7 +194,7 @@ def test_a_runs_report_is_self_contained_and_its_figures_have_their_data(trained
     assert all(link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
     for name in ("scores", "roc", "reliability", "risk_coverage", "loss", "growth"):
         assert ElementTree.parse(folder / f"report/{name}.svg").getroot().tag.endswith("svg")
-    assert page.count("<svg") == 6
+    assert page.count("<svg") == 6 + (task == "classify")  # which has a map of its features
     roc, growth = (pd.read_csv(folder / f"report/{name}.csv") for name in ("roc", "growth"))
     assert np.trapezoid(roc["true_positive_rate"], roc["false_positive_rate"]) == pytest.approx(
         result["test"]["auc"], abs=0.01
