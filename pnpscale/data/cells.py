@@ -58,22 +58,25 @@ class ImageFinder:
         """If the table is the whole `source`, its folder is searched."""
         self._table, self._source = table, source
 
-    def find(self, cell: str) -> SourceFile:
+    def find(self, cell: str) -> tuple[SourceFile | None, str]:
+        """The image, if the cell names one, and what is wrong with the cell, if anything."""
+        if is_missing(cell):
+            return None, ""
         if self._table.member is None and "://" not in cell and "\0" not in cell:
             path = self._table.path.parent / cell.replace("\\", "/")
             if len(PurePosixPath(cell).name) < 256 and path.is_file():
-                return SourceFile(cell, path, path.stat().st_size)
-        found = self._names.find(
-            posixpath.join(posixpath.dirname(self._table.name), cell)
-        ) or self._names.find(cell)
-        if len(found) != 1:
-            raise UserError(
-                f"'{cell}' could be any of {some(item.name for item in found)}"
-                if found
-                else f"there is no image '{cell}'"
-            )
+                return SourceFile(cell, path, path.stat().st_size), ""
+        beside_table = posixpath.join(posixpath.dirname(self._table.name), cell)
+        try:
+            found = self._names.find(beside_table) or self._names.find(cell)
+        except UserError as error:  # the folder cannot be listed
+            return None, str(error)
+        if not found:
+            return None, f"there is no image '{cell}'"
+        if len(found) > 1:
+            return None, f"'{cell}' could be any of {some(item.name for item in found)}"
         assert isinstance(found[0].image, SourceFile)
-        return found[0].image
+        return found[0].image, ""
 
     @cached_property
     def _names(self) -> ImageNames:

@@ -98,12 +98,10 @@ def _from_sheet(
     sheet: Sheet, finder: ImageFinder, encoding: RowEncoding, decimal: str | None
 ) -> Iterator[Case]:
     for row, (cells, fault) in enumerate(read_cells(sheet, encoding.columns, decimal)):
-        image, name = None, sheet.columns[encoding.image_column][row] if encoding.image_column else ""
-        try:
-            image = None if is_missing(name) else finder.find(name)
-        except UserError as error:
-            fault = fault or str(error)
-        yield Case(sheet.source(row), image, cells, fault, _id(sheet, row, encoding))
+        image, unfound = finder.find(
+            sheet.columns[encoding.image_column][row] if encoding.image_column else ""
+        )
+        yield Case(sheet.source(row), image, cells, fault or unfound, _id(sheet, row, encoding))
 
 
 def _from_mappings(

@@ -53,6 +53,6 @@ def augment_rows(
     chance, choice = draws(2).abs().T
     loses = (chance < config.modality_dropout) & (has.sum(1) > 1)
     chosen = has & (has.cumsum(1) == (choice * has.sum(1)).ceil()[:, None])
-    for modality, cases in zip(present, chosen.T, strict=True):
-        batch = without(batch, fields, modality, cases & loses)
+    for modality, losing in zip(present, chosen.T, strict=True):
+        batch = without(batch, fields, modality, losing & loses)
     return batch

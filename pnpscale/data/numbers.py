@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
+from functools import cached_property
 
 from pnpscale.data.files import fold
 from pnpscale.errors import UserError
@@ -32,13 +33,15 @@ class Numbers:
     """The numbers of one file. Its other cells tell what 1,234 and 1.234 mean."""
 
     def __init__(self, name: str, cells: Iterable[str], separator: str, decimal: str | None) -> None:
-        self._name, self._separator = name, separator
-        given = decimal or ("" if separator else ".")
-        self._marks = (
-            {given}
-            if given
-            else {mark for found in map(readings, cells) if len(found) == 1 for mark in found}
-        )
+        self._name, self._cells, self._separator = name, cells, separator
+        self._given = decimal or ("" if separator else ".")
+
+    @cached_property
+    def _marks(self) -> set[str]:
+        """Finding them reads every cell, so it waits for an ambiguous one."""
+        if self._given:
+            return {self._given}
+        return {mark for found in map(readings, self._cells) if len(found) == 1 for mark in found}
 
     def value(self, cell: str) -> float | None:
         found = readings(cell)

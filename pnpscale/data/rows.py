@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pnpscale.config.pack import PackConfig
-from pnpscale.data.cells import ImageFinder, is_missing, read_cells
+from pnpscale.data.cells import ImageFinder, read_cells
 from pnpscale.data.columns import (
     LABEL_COLUMNS,
     PATIENT_COLUMN,
@@ -15,6 +15,7 @@ from pnpscale.data.columns import (
     splits_from_rows,
 )
 from pnpscale.data.delimited import column_key
+from pnpscale.data.duplicates import numbered
 from pnpscale.data.encoding import RowEncoding
 from pnpscale.data.files import SourceFile, is_image
 from pnpscale.data.items import Findings, Item, some
@@ -131,13 +132,9 @@ def _find_images(
     items: list[Item], sheet: Sheet, column: str, finder: ImageFinder, schema: Schema, findings: Findings
 ) -> None:
     for item, cell in zip(items, sheet.columns[column], strict=True):
-        try:
-            if not is_missing(cell):
-                item.image = finder.find(cell)
-            elif len(schema.kinds) == 1:
-                raise UserError("it names no image")
-        except UserError as error:
-            findings.problems.append((item.name, str(error)))
+        item.image, fault = finder.find(cell)
+        if fault or (item.image is None and len(schema.kinds) == 1):
+            findings.problems.append((item.name, fault or "it names no image"))
 
 
 def mark_repeats(items: list[Item], first_number: int) -> None:
@@ -145,10 +142,10 @@ def mark_repeats(items: list[Item], first_number: int) -> None:
     keys = [" ".join(repr(item.row).casefold().split()) for item in items]
     counts = Counter(keys)
     by_chance = len(counts) < len(keys) / 2
-    numbers: dict[str | int, int] = {}
-    for at, (item, key) in enumerate(zip(items, keys, strict=True)):
-        alone = by_chance or counts[key] > max(12, len(keys) // 10)
-        item.picture = item.look = numbers.setdefault(at if alone else key, first_number + len(numbers))
+    most = 0 if by_chance else max(12, len(keys) // 10)
+    numbers = numbered([key if counts[key] <= most else at for at, key in enumerate(keys)])
+    for item, number in zip(items, numbers.tolist(), strict=True):
+        item.picture = item.look = first_number + number
 
 
 def fit_encoding(

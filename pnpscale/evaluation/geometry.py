@@ -65,5 +65,5 @@ def transfer(source: list[Tensor], target: list[Tensor]) -> float:
 
 def _features(cases: HeldOut, model: Operator, samples: np.ndarray, shift: Any = None) -> Tensor:
     """As the head sees them."""
-    features = cases.collect(model, "features", samples, shift).double()
+    features = cases.collect(model, samples, "features", shift=shift)[0].double()
     return functional.layer_norm(features, features.shape[1:])

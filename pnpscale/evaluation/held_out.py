@@ -89,15 +89,20 @@ class HeldOut:
         return Judged(scores, tally, table[:, 12], table[:, 13])
 
     def traits(self, model: Operator, most: int) -> Tensor:
-        return self.collect(model, "traits", self.spaced(most))
+        return self.collect(model, self.spaced(most), "traits")[0]
 
-    def collect(self, model: Operator, name: str, samples: np.ndarray, shift: Shift | None = None) -> Tensor:
-        """One of the model's `Outputs`, with a row per sample."""
-        outputs = [(places, getattr(own, name)) for places, own, _ in self.outputs(model, samples, shift)]
-        rows = torch.zeros(len(samples), outputs[0][1].shape[1])
-        for places, own in outputs:
-            rows[places] = own[: len(places)].cpu()
-        return ranks.total(rows)
+    def collect(
+        self, model: Operator, samples: np.ndarray, *names: str, shift: Shift | None = None
+    ) -> list[Tensor]:
+        """Some of the model's `Outputs` from one pass, each with a row per sample."""
+        tables: dict[str, Tensor] = {}
+        for places, outputs, _ in self.outputs(model, samples, shift):
+            for name in names:
+                own = getattr(outputs, name)
+                if name not in tables:
+                    tables[name] = torch.zeros(len(samples), own.shape[1])
+                tables[name][places] = own[: len(places)].cpu()
+        return [ranks.total(tables[name]) for name in names]
 
     def loss_without(self, model: Operator, groups: Mapping[str, list[int]]) -> float:
         with silenced(model, groups):

@@ -58,10 +58,8 @@ class Monitor:
         return Scores(metrics | {"loss": loss}, loss, (), ())
 
     def geometry(self, model: Operator) -> dict[str, float | None]:
-        samples = self.cases.spaced(CASES)
-        features, logits = (
-            self.cases.collect(model, name, samples).double() for name in ("features", "logits")
-        )
+        outputs = self.cases.collect(model, self.cases.spaced(CASES), "features", "logits")
+        features, logits = (each.double() for each in outputs)
         own = {
             "effective_rank": effective_rank(features),
             "distance": functional.pdist(functional.normalize(logits)).mean().nan_to_num().item(),
@@ -103,7 +101,9 @@ class Monitor:
         labels = {split: self.labelled[split].labels[samples] for split, samples in chosen.items()}
         if any(len(np.unique(each)) < 2 for each in labels.values()):
             return None
-        features = {split: self.labelled[split].collect(model, "features", chosen[split]) for split in chosen}
+        features = {
+            split: self.labelled[split].collect(model, chosen[split], "features")[0] for split in chosen
+        }
         if not all(each.isfinite().all() for each in features.values()):
             return None
         return linear_auc(features["train"].numpy(), labels["train"], features["val"].numpy(), labels["val"])
