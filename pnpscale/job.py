@@ -18,13 +18,13 @@ from pnpscale.data.reader import SplitReader, check_shards
 from pnpscale.data.subset import Subset
 from pnpscale.errors import UserError
 from pnpscale.model.architecture import Architecture
+from pnpscale.recipe import recipe_for
 from pnpscale.record import claim_folder
 from pnpscale.start import Start
 from pnpscale.storage import locate
 
 MAX_INTERVAL = 2000
-PHANTOM_STEPS, LEAST_SHORT_STEPS = 1300, 200
-BACKBONE_RATE = 5e-4
+PHANTOM_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Job:
     dataset: Dataset
     folder: UPath
     task: str
+    optimizer: str
+    peak_rate: float
     steps: int
     batch_size: int
     interval: int
@@ -51,14 +53,6 @@ class Job:
     def finished(self) -> bool:
         return (self.folder / "summary.json").exists()
 
-    @property
-    def peak_rate(self) -> float:
-        model = self.architecture
-        usual = 3e-3 if self.task == "classify" and model.channels else 1e-3
-        return self.config.train.learning_rate or (
-            BACKBONE_RATE if model.backbone and not model.frozen else usual
-        )
-
     def record(self, config: TrainConfig) -> dict[str, Any]:
         """`config` with what this job has filled in."""
         record: dict[str, Any] = dataclasses.asdict(config) | {"task": self.task}
@@ -69,6 +63,7 @@ class Job:
         record["train"] |= {
             "steps": self.steps,
             "batch_size": self.batch_size,
+            "optimizer": self.optimizer,
             "learning_rate": self.peak_rate,
         }
         return record
@@ -169,25 +164,24 @@ def checked_job(config: TrainConfig, folder: UPath, started: float) -> Job:
     config.model.backbone_file = config.model.backbone_file and str(locate(config.model.backbone_file))
     dataset = Dataset.open(config.data.path) if config.data.path else _phantoms(folder / "phantoms")
     task = config.task or dataset.task
-    batch_size = config.train.batch_size or (16 if task == "segment" else 64)
-    default_steps = _default_steps(config, dataset, task, batch_size) if config.data.path else PHANTOM_STEPS
-    steps = config.train.steps or default_steps
+    recipe = recipe_for(config, dataset, Start(config, dataset, task).architecture)
+    steps = recipe.steps if config.data.path or config.train.steps else PHANTOM_STEPS
     interval = config.sen.interval or min(math.ceil(steps / config.sen.validations), MAX_INTERVAL)
-    job = Job(config, dataset, folder, task, steps, batch_size, interval, started)
+    job = Job(
+        config,
+        dataset,
+        folder,
+        task,
+        recipe.optimizer,
+        recipe.learning_rate,
+        steps,
+        recipe.batch_size,
+        interval,
+        started,
+    )
     _check_data(job)
     _check_settings(job)
     return job
-
-
-def _default_steps(config: TrainConfig, dataset: Dataset, task: str, batch_size: int) -> int:
-    """Small sets need more passes than large ones, and a mask teaches more per pass than a label."""
-    counts = dataset.splits["train"].labels
-    samples = sum(counts) if task == "pretrain" else sum(counts[: Label.IGNORE]) * config.data.label_fraction
-    samples *= config.data.train_fraction
-    # Rows are soon learned by heart, and a pretrained backbone has little left to learn.
-    short = not dataset.preprocessing.channels or config.model.backbone
-    seen = (500 if short else 800 if task == "segment" else 1600) * math.sqrt(samples)
-    return max(math.ceil(max(seen, 10 * samples) / batch_size), LEAST_SHORT_STEPS if short else 1)
 
 
 def _phantoms(root: UPath) -> Dataset:

@@ -55,12 +55,17 @@ class OptimizationConfig:
         1, "Parts in which each worker takes its share of a batch, to save memory.", least=1
     )
     recompute: bool = setting(False, "Compute activations again in the backward pass, to save memory.")
+    optimizer: str | None = setting(
+        None,
+        "Default: muon where the model learns its own convolutions on images alone, and otherwise adamw.",
+        choices=("muon", "adamw"),
+    )
     learning_rate: float | None = setting(
         None,
-        "AdamW's peak learning rate. Default: 0.003 to classify images; see docs/training.md.",
+        "The peak learning rate. Default: by task; see docs/training.md.",
         between=(0, 1),
     )
-    weight_decay: float = setting(0.05, "AdamW's weight decay.", least=0)
+    weight_decay: float = setting(0.05, "Decoupled weight decay.", least=0)
     warmup: float = setting(0.03, "Share of the steps over which the learning rate rises.", least=0, most=1)
     decay: float = setting(
         0.35, "Share of the steps over which it falls to 0. SEN rests then.", least=0, most=1

@@ -1,15 +1,11 @@
 """Whole tensors from the fragments that the ranks hold."""
 
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, distributed
 
 from pnpscale import ranks
-from pnpscale.model.architecture import Architecture
-from pnpscale.model.operator import parameter_shapes
-from pnpscale.model.snapshot import roles
 
 # A collective costs a millisecond however little it carries, so small tensors travel with their neighbours.
 CONVOY_ELEMENTS = 2**17
@@ -18,18 +14,17 @@ Fragment = tuple[int, Tensor] | None  # where in the flattened tensor this rank'
 
 
 def assembled(
-    architecture: Architecture, fragment: Callable[[str, str], Fragment]
+    shapes: Mapping[str, torch.Size], fragment: Callable[[str, str], Fragment]
 ) -> Callable[[str, str], Tensor]:
     """A snapshot's `read`. It holds one convoy per role at a time."""
-    shapes = parameter_shapes(architecture)
     convoys: list[dict[str, int]] = [{}]
     for name, shape in shapes.items():
         if convoys[-1] and sum(convoys[-1].values()) + shape.numel() > CONVOY_ELEMENTS:
             convoys.append({})
         convoys[-1][name] = shape.numel()
     number_of = {name: number for number, convoy in enumerate(convoys) for name in convoy}
+    latest: dict[str, dict[str, Tensor]] = {}
 
-    @lru_cache(len(roles(architecture)))
     def fetch(number: int, role: str) -> dict[str, Tensor]:
         sizes = convoys[number]
         flat = torch.zeros(sum(sizes.values()), device=ranks.device())
@@ -41,4 +36,9 @@ def assembled(
         distributed.all_reduce(flat)
         return tensors
 
-    return lambda name, role: fetch(number_of[name], role)[name].view(shapes[name])
+    def read(name: str, role: str) -> Tensor:
+        if name not in latest.get(role, ()):
+            latest[role] = fetch(number_of[name], role)
+        return latest[role][name].view(shapes[name])
+
+    return read

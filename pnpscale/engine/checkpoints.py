@@ -168,4 +168,4 @@ def _served(architecture: Architecture, step: int, held: dict[str, Tensor]) -> S
     def fragment(name: str, role: str) -> Fragment:
         return (0, held[key]) if (key := f"{name}/{role}") in held else None
 
-    return SpreadSnapshot(architecture, step, assembled(architecture, fragment), held)
+    return SpreadSnapshot(architecture, step, assembled(parameter_shapes(architecture), fragment), held)

@@ -63,7 +63,7 @@ class Run:
             job.config.sen, GateState(**state.get("gates", {})), job.config.seed, memory_check(job, dtype)
         )
         self.objective = _objective(job, snapshot.step, state.get("objective", {}))
-        self.engine = Engine(snapshot, job.config, dtype)
+        self.engine = Engine(snapshot, job.config, dtype, job.optimizer)
         self.reader = job.reader("train", job.repeats, all_cases=job.task == "pretrain")
         self.monitor = None
         if isinstance(self.objective, SelfSupervised):
@@ -208,7 +208,7 @@ class Run:
 
     def _rebuild(self, snapshot: Snapshot, dtype: torch.dtype) -> None:
         self.engine.close()
-        self.engine = Engine(snapshot, self.config, dtype)
+        self.engine = Engine(snapshot, self.config, dtype, self.job.optimizer)
 
     def _count_time(self) -> None:
         before, self._clock = self._clock, time.monotonic()

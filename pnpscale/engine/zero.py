@@ -15,21 +15,20 @@ from pnpscale import ranks
 from pnpscale.config.train import TrainConfig
 from pnpscale.data.batches import Batch
 from pnpscale.engine.assembly import Fragment, assembled
+from pnpscale.engine.optimizer import ShardOptimizer, muon_matrices
 from pnpscale.engine.teacher import Teacher
-from pnpscale.model.operator import Operator
+from pnpscale.model.operator import Operator, parameter_shapes
 from pnpscale.model.snapshot import MOMENTS, Snapshot, roles
 from pnpscale.objectives.objective import Objective
 
 # Otherwise DeepSpeed compiles a shared-memory op on CPUs, which takes minutes and needs a compiler.
 deepspeed.ops.__compatible_ops__ = {}
 
-# Adam's step count is shared with new groups; at β2 = 0.999 their first updates would be 6× too large.
-BETAS = (0.9, 0.95)
 BUCKET = 2**24  # elements per collective. DeepSpeed's default allocates 2 GB, whatever the model's size.
 
 
 class Engine:
-    def __init__(self, snapshot: Snapshot, config: TrainConfig, dtype: torch.dtype) -> None:
+    def __init__(self, snapshot: Snapshot, config: TrainConfig, dtype: torch.dtype, optimizer: str) -> None:
         self.architecture, self.step, self.dtype = snapshot.architecture, snapshot.step, dtype
         self.model = Operator(snapshot.architecture, config.train.recompute)
         self._parameters = dict(self.model.named_parameters())
@@ -46,16 +45,23 @@ class Engine:
         if self._stage == 3:  # partitions one tensor at a time, where initialize would move all to the GPU
             deepspeed.zero.Init(module=self.model, config_dict_or_path=settings, dtype=dtype)
         # One parameter group: stages 1 and 2 link only the first group's moments.
-        adam = torch.optim.AdamW(
-            (each for each in self._parameters.values() if each.requires_grad),
-            betas=BETAS,
-            weight_decay=config.train.weight_decay,
-            fused=True,
+        own = ShardOptimizer(
+            (each for each in self._parameters.values() if each.requires_grad), config.train.weight_decay
         )
         self._engine, self._optimizer, _, _ = deepspeed.initialize(
-            model=self.model, optimizer=adam, config=settings
+            model=self.model, optimizer=own, config=settings
         )
+        (flat,) = (
+            self._optimizer.fp32_partitioned_groups_flat
+            if self._stage == 3
+            else own.param_groups[0]["params"]
+        )
+        own.state[flat] = {moment: torch.zeros_like(flat) for moment in MOMENTS}
+        own.state[flat]["step"] = torch.tensor(float(snapshot.step), device=flat.device)
         self._restore(snapshot)
+        if optimizer == "muon":
+            shapes = muon_matrices(self.architecture)
+            own.use_muon(flat, shapes, {name: self._fragment(name, "value") for name in shapes})
 
     def train_step(
         self, parts: Sequence[Batch], batch_size: int, learning_rate: float, objective: Objective
@@ -78,7 +84,9 @@ class Engine:
 
     def snapshot(self) -> Snapshot:
         """A view of the live engine, good until its next step."""
-        return Snapshot(self.architecture, self.step, assembled(self.architecture, self._fragment))
+        return Snapshot(
+            self.architecture, self.step, assembled(parameter_shapes(self.architecture), self._fragment)
+        )
 
     def _whole_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """Each is good until the next is taken. At stage 3 a layer at a time is gathered."""
@@ -114,15 +122,6 @@ class Engine:
         gc.freeze()  # or each collection would walk all that DeepSpeed has imported
 
     def _restore(self, snapshot: Snapshot) -> None:
-        adam = self._optimizer.optimizer
-        flats = (
-            self._optimizer.fp32_partitioned_groups_flat
-            if self._stage == 3
-            else adam.param_groups[0]["params"]
-        )
-        for flat in flats:
-            step = torch.tensor(float(snapshot.step), device=flat.device)
-            adam.state[flat] = {"step": step} | {moment: torch.zeros_like(flat) for moment in MOMENTS}
         if self._stage < 3:
             self._optimizer._lazy_init_hp_params_optimizer_state()
         for name, parameter in self._parameters.items():
@@ -148,10 +147,13 @@ def _settings(config: TrainConfig, dtype: torch.dtype, bucket: int) -> dict[str,
     return {
         "train_micro_batch_size_per_gpu": 1,  # used only for DeepSpeed's throughput log
         "gradient_accumulation_steps": config.train.accumulation,
-        "gradient_clipping": 1.0,
-        "bf16": {"enabled": dtype == torch.bfloat16},
+        "zero_allow_untested_optimizer": True,
+        "gradient_clipping": 0.0,  # the optimizer sees to that, and to overflows
+        "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": False},
         "zero_optimization": {
             "stage": config.zero.stage,
+            "compute_grad_norm": config.zero.stage == 3,  # where it cannot be turned off
+            "sub_group_size": 2**62,  # one flat tensor
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": BUCKET,
             "stage3_prefetch_bucket_size": bucket,

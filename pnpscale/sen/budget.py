@@ -28,7 +28,8 @@ def starting_architecture(config: SenConfig, empty: Architecture) -> Architectur
         later = (
             layer.kind in ("gmlp", "attention") and int(name.removeprefix(layer.kind)) >= config.start_depth
         )
-        counts[name] = 0 if later else min(start, counts[name])
+        slow = name == "refine0"  # few channels on many pixels: an eighth of a step, for no measured gain
+        counts[name] = 0 if later or slow else min(start, counts[name])
     return empty.with_groups({name: list(range(count)) for name, count in counts.items()})
 
 
