@@ -65,11 +65,12 @@ def speed(sources: Path, out: Path, run: Path) -> None:
 
 
 def main(sources: Path, out: Path) -> None:
-    data, runs = packed(sources, out, "pneumonia"), [out / f"default/pneumonia-{seed}" for seed in SEEDS]
+    data = packed(sources, out, "pneumonia")
+    runs = [out / f"default/{data.name}-{seed}" for seed in SEEDS]
     unfamiliar(
         sources,
         runs,
-        [whole_command(data, run, "workers=2", f"seed={seed}") for seed, run in enumerate(runs)],
+        [whole_command(data, run, f"seed={seed}") for seed, run in enumerate(runs)],
     )
     speed(sources, out, runs[0])
 

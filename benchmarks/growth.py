@@ -13,11 +13,11 @@ from statistics import mean, stdev
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.runs import SEEDS, SETS, SideBySide, job_for, packed
+from benchmarks.runs import SEEDS, SideBySide, job_for, packed
 from pnpscale.job import Job
 
-WIDTHS, RATE = (1, 2, 4, 8), "train.learning_rate=0.003"
-STEPS = {"breast_ultrasound": 558, "nuclei": 518, "pneumonia": 808}  # about half of a default run
+WIDTHS, ADAMW = (1, 2, 4, 8), ("train.optimizer=adamw", "train.learning_rate=0.003")
+STEPS = {"breast_ultrasound": 558, "nuclei": 518, "pneumonia": 808}  # about half of a default run with AdamW
 
 Runs = dict[str, list[Future[dict[str, Any]]]]
 
@@ -55,13 +55,13 @@ def show(name: str, runs: Runs) -> None:
 
 
 def main(sources: Path, out: Path, side: int, length: float) -> None:
-    sets = {name: packed(sources, out, name, side) for name in SETS}
+    sets = {name: packed(sources, out, name, side) for name in STEPS}
     with SideBySide() as pool:
 
         def start(name: str, arms: dict[str, list[str]]) -> Runs:
             data = sets[name]
             folder, steps = out / "growth" / data.name, f"train.steps={round(length * STEPS[name])}"
-            return {arm: pool.seeds(data, folder / arm, steps, RATE, *arms[arm]) for arm in arms}
+            return {arm: pool.seeds(data, folder / arm, steps, *ADAMW, *arms[arm]) for arm in arms}
 
         runs = {name: start(name, same_steps()) for name in sets}
         for name, data in sets.items():

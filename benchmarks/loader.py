@@ -18,10 +18,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-import webdataset
-from PIL import Image
-from torchvision.transforms import v2
 
+from benchmarks.usual_loader import endless_batches, write_shard
 from pnpscale.config.pack import PackConfig
 from pnpscale.config.train import AugmentConfig
 from pnpscale.data import reader
@@ -57,29 +55,8 @@ def ours_without_augmentation(dataset: Dataset) -> Iterator[object]:
 
 
 def peer(source: str, shard: Path, size: int, mode: str, resized: bool) -> Iterator[object]:
-    with webdataset.TarWriter(str(shard)) as writer:
-        for number, file in enumerate(list_images(source)):
-            content = file.read()
-            if resized:
-                smaller = io.BytesIO()
-                image = Image.open(io.BytesIO(content)).convert(mode)
-                image.resize((size, size)).save(smaller, "JPEG", quality=90)
-                content = smaller.getvalue()
-            writer.write({"__key__": str(number), "jpg": content, "cls": number % 2})
-    zoom = (1 / (1 + AUGMENT.zoom), 1 + AUGMENT.zoom)
-    transform = v2.Compose(
-        [
-            *([] if resized else [v2.Resize((size, size))]),
-            v2.RandomAffine(AUGMENT.rotation, (AUGMENT.shift,) * 2, zoom),
-            v2.ColorJitter(brightness=AUGMENT.intensity, contrast=AUGMENT.intensity),
-            v2.PILToTensor(),
-        ]
-    )
-    samples = webdataset.WebDataset(str(shard), shardshuffle=False).shuffle(1000).decode(f"pil{mode.lower()}")
-    batches = samples.to_tuple("jpg", "cls").map_tuple(transform, int).batched(BATCH, partial=False)
-    while True:
-        for images, labels in batches:
-            yield images / 255, labels
+    write_shard(shard, (file.read() for file in list_images(source)), size if resized else None, mode)
+    return ((images / 255, labels) for images, labels in endless_batches(shard, size, mode, BATCH))
 
 
 def rate(batches: Iterator[object]) -> float:

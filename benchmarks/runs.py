@@ -25,6 +25,9 @@ SETS = {  # the side in pixels, and the other keys of `pack`
     "breast_ultrasound": (96, ["task=segment"]),
     "nuclei": (96, ["task=segment"]),
     "pneumonia": (64, ["positive=PNEUMONIA"]),
+    "brain_mri": (64, ["positive=[glioma_tumor,meningioma_tumor,pituitary_tumor]"]),
+    "tuberculosis": (64, ["positive=TB Chest X-rays"]),
+    "retinopathy_idrid": (64, ["positive=[2,3,4]"]),
 }
 _LIFETIME = contextlib.ExitStack()  # of a process of SideBySide
 
@@ -64,7 +67,8 @@ def whole_command(data: Path, folder: Path, *arguments: str) -> dict[str, Any]:
 def table(*headings: str) -> None:
     gpu = subprocess.getoutput("nvidia-smi --query-gpu=name --format=csv,noheader 2>/dev/null") or "no GPU"
     versions = ", ".join(f"{name} {version(name)}" for name in ("pnpscale", "torch", "deepspeed", "ray"))
-    print(f"\n{usable_cores()} {platform.machine()} cores, {gpu}; {versions}\n")
+    cpu = subprocess.getoutput("lscpu 2>/dev/null | sed -n 's/^Model name: *//p'") or platform.machine()
+    print(f"\n{usable_cores()} cores of {cpu}, {gpu}; {versions}\n")
     row(*headings)
     row(*["---"] * len(headings))
 

@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from pnpscale.model.predictor import Predictor
     from pnpscale.storage import Location
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 
 def load(path: "Location", device: str = "auto") -> "Predictor":

@@ -29,7 +29,7 @@ SMALL = [
 EAGER = [
     "sen.min_gain=1",
     "sen.patience=1",
-    "sen.prune_below=0.95",
+    "sen.prune_below=0.99",
     "sen.prune_tolerance=9",
     "sen.interval=4",
 ]

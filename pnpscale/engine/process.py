@@ -37,5 +37,6 @@ def reuse_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**29)
-        mallopt(mmap_threshold, 2**25)
+        mallopt(trim_threshold, 2**30)
+        for size in (2**25, 2**27):  # older releases refuse the larger
+            mallopt(mmap_threshold, size)

@@ -8,6 +8,7 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed import utils as fragments
+from deepspeed.runtime import compiler
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -23,6 +24,8 @@ from pnpscale.objectives.objective import Objective
 
 # Otherwise DeepSpeed compiles a shared-memory op on CPUs, which takes minutes and needs a compiler.
 deepspeed.ops.__compatible_ops__ = {}
+# Its own Muon, which it imports though it is not used here, would take a second to import torch's compiler.
+compiler.compile = lambda: compiler.dummy_decorator
 
 BUCKET = 2**24  # elements per collective. DeepSpeed's default allocates 2 GB, whatever the model's size.
 
@@ -45,9 +48,8 @@ class Engine:
         if self._stage == 3:  # partitions one tensor at a time, where initialize would move all to the GPU
             deepspeed.zero.Init(module=self.model, config_dict_or_path=settings, dtype=dtype)
         # One parameter group: stages 1 and 2 link only the first group's moments.
-        own = ShardOptimizer(
-            (each for each in self._parameters.values() if each.requires_grad), config.train.weight_decay
-        )
+        learning = (each for each in self._parameters.values() if each.requires_grad)
+        own = ShardOptimizer(learning, config.train.weight_decay, dtype)
         self._engine, self._optimizer, _, _ = deepspeed.initialize(
             model=self.model, optimizer=own, config=settings
         )

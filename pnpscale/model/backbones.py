@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from pnpscale.errors import UserError
 from pnpscale.model.architecture import Architecture, Backbone
@@ -16,6 +15,8 @@ from pnpscale.storage import locate
 
 @cache
 def describe(name: str, size: int, channels: int) -> Backbone:
+    from torch.utils.flop_counter import FlopCounterMode  # imports triton
+
     try:
         network = build(name, size, channels)
         with FlopCounterMode(display=False) as counter:

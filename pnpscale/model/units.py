@@ -74,8 +74,11 @@ class ConvolutionUnit(GatedUnit):
         )
 
     def activate(self, expanded: Tensor) -> Tensor:
+        # In bf16, the CPU's kernel is five times slower on groups that do not fill its registers.
+        dtype = torch.float32 if expanded.is_cpu and self.layer.group_size % 16 else expanded.dtype
+        image, scale, bias = expanded.permute(0, 3, 1, 2).to(dtype), self.scale.to(dtype), self.bias.to(dtype)
         # Within one group of one sample, so neither an edit nor the number of workers changes the result.
-        normalised = functional.group_norm(expanded.permute(0, 3, 1, 2), self.groups, self.scale, self.bias)
+        normalised = functional.group_norm(image, self.groups, scale, bias).to(expanded.dtype)
         # Without a batch norm, Adam would turn the features' mean into a constant that drowns them.
         return functional.silu(normalised).sub_(SILU_MEAN).permute(0, 2, 3, 1)
 

@@ -103,7 +103,10 @@ def _sums(
         for label in (Label.P, Label.NOT_P)
     )
     counted = foreground + background
-    gate_gradient = (hidden * gradient).sum((1, 3))
+    by_feature = (hidden * gradient).sum(1)
+    gate_gradient = by_feature.sum(2)
+    # The next normalisation undoes the gate of a group that carries everything, so its features count singly.
+    lone = unit.groups == 1 and not unit.layer.residual
     rows = [
         (magnitude * foreground).sum(1),
         foreground.sum(1),
@@ -112,7 +115,7 @@ def _sums(
         (activation.square().mean(3) * counted).sum(1),
         (hidden.square().mean(3) * counted).sum(1) * gate.float().square(),
         gate_gradient.abs(),
-        gate_gradient.square(),
+        by_feature.square().sum(2) if lone else gate_gradient.square(),
     ]
     return torch.stack(torch.broadcast_tensors(*rows)).double().sum(1)
 

@@ -7,7 +7,7 @@ from pnpscale.engine.optimizer import ShardOptimizer
 def flat_optimizer(matrix):
     """With three entries for AdamW ahead of the matrix."""
     flat = torch.nn.Parameter(torch.cat([torch.ones(3), matrix.flatten()]))
-    optimizer = ShardOptimizer([flat], 0.05)
+    optimizer = ShardOptimizer([flat], 0.05, torch.float32)
     optimizer.param_groups[0]["lr"] = 0.01
     optimizer.state[flat] = {
         "step": torch.tensor(0.0),

@@ -68,7 +68,7 @@ def plain_steps(snapshot, optimizer):
         adam.step()
         for name, value in before.items():
             ahead = (0.1 * named[name].grad + 0.9 * adam.state[named[name]]["exp_avg"]).flatten(1)
-            change = orthogonalised(ahead) * 0.2 * max(ahead.shape) ** 0.5
+            change = orthogonalised(ahead[None]) * 0.2 * max(ahead.shape) ** 0.5
             named[name].data = value - RATE * (decay * value + change.reshape(value.shape))
 
     def read(name, role):

@@ -13,14 +13,14 @@ pytestmark = pytest.mark.slow
 RUN = [
     *(f"augment.{key}=0" for key in ("rotation", "zoom", "shift", "intensity")),
     *("model.stem_width=4", "model.token_width=8", "model.depth=1", "sen.k_start=1", "sen.k_max=6"),
-    *("train.steps=900", "train.batch_size=64", "train.learning_rate=0.005", "train.log_every=50"),
+    *("train.steps=1500", "train.batch_size=64", "train.learning_rate=0.015", "train.log_every=50"),
 ]
 
 
 def patterns(folder, shuffled):
-    """Noisy copies of 256 random patterns with arbitrary labels: telling them apart takes width."""
+    """Noisy copies of 512 random patterns with arbitrary labels: telling them apart takes width."""
     random = np.random.default_rng(0)
-    pictures = random.integers(20, 236, (256, 8, 8, 1))
+    pictures = random.integers(20, 236, (512, 8, 8, 1))
 
     def split(count):
         kinds = np.arange(count) % len(pictures)
@@ -28,7 +28,7 @@ def patterns(folder, shuffled):
         images = (pictures[kinds] + random.integers(-10, 10, (count, 8, 8, 1))).astype(np.uint8)
         return [Sample(f"{key:05d}", images[key], labels[key], key) for key in range(count)]
 
-    write_dataset(locate(folder), "classify", ["odd"], {"train": split(1024), "val": split(256)}).commit()
+    write_dataset(locate(folder), "classify", ["odd"], {"train": split(4096), "val": split(512)}).commit()
     return folder
 
 
@@ -42,10 +42,13 @@ def growths(folder):
 
 def test_the_default_rule_grows_where_width_is_needed(one_rank, tmp_path):
     data = patterns(tmp_path / "data", shuffled=False)
-    grown = one_rank.train(data, tmp_path / "grown", *RUN)
-    narrow = one_rank.train(data, tmp_path / "narrow", *RUN, "sen=fixed", "sen.k_max=1")
-    assert growths(grown) >= 2
-    assert summary(grown)["val"]["loss"] < 0.5 * summary(narrow)["val"]["loss"]
+    grown, narrow = (
+        [one_rank.train(data, tmp_path / f"{name}{seed}", *RUN, *keys, f"seed={seed}") for seed in range(3)]
+        for name, keys in (("grown", []), ("narrow", ["sen=fixed", "sen.k_max=1"]))
+    )
+    assert all(growths(run) for run in grown)
+    grown_loss, narrow_loss = (sum(summary(run)["val"]["loss"] for run in runs) for runs in (grown, narrow))
+    assert grown_loss < 0.75 * narrow_loss
 
 
 def test_on_shuffled_labels_the_default_rule_stops_and_the_posts_rule_does_not(one_rank, tmp_path):

@@ -57,3 +57,11 @@ def test_gradient_utility_is_each_samples_gate_gradient(one_rank):
     expected = gradients.abs().mean(0)
     measured = one_rank.run(measure, "classify")[0]["gmlp0"].gradient
     np.testing.assert_allclose(measured, expected / expected.mean(), rtol=1e-3)
+
+
+def test_a_layer_of_one_group_is_important_though_a_normalisation_follows():
+    model = model_of(first_snapshot(architecture("classify", k_start=1), 0))
+    batch = random_batch(model.architecture, 12) | {"labels": torch.arange(12).byte() % 2}
+    importance = {name: each.importance[0] for name, each in measure_utilities(model, [batch], 0.5).items()}
+    assert "refine0" not in importance
+    assert importance["down0"] > 0.01 * importance["down1"]

@@ -52,7 +52,7 @@ WORLDS = {
     "optimization-limited": lambda config: (
         None
         if config.train.learning_rate > 0.05
-        else 0.1 + 0.05 * abs(np.log(config.train.learning_rate / 0.027))
+        else 0.1 + 0.05 * abs(np.log(config.train.learning_rate / 0.045))
     ),
 }
 
@@ -67,18 +67,19 @@ def test_each_lever_is_judged_by_itself(phantoms, tmp_path, expected):
     assert not {trial.seed for trial in claim.tuning["baseline"].values()} & set(claim.seeds)
     assert claim.arms["fixed2"] == claim.arms["tuned"]
     if expected == "optimization-limited":
-        assert claim.arms["fixed16"][0].config.train.learning_rate == pytest.approx(0.027)
+        assert claim.arms["fixed16"][0].config.train.learning_rate == pytest.approx(0.045)
         assert "3 diverged" in write_study(claim)
         assert "diverged: &lt;b&gt;" in (tmp_path / "report.html").read_text()
 
 
 def test_default_steps_shrink_to_the_budget_and_stay_so(phantoms, tmp_path):
-    claim, text = study(phantoms, tmp_path, "study.hours=1")
-    assert 100 < claim.base.steps < job(phantoms, tmp_path / ".run", "train.batch_size=64").steps
+    longer = "train.optimizer=adamw"
+    claim, text = study(phantoms, tmp_path, "study.hours=1", longer)
+    assert 100 < claim.base.steps < job(phantoms, tmp_path / ".run", "train.batch_size=64", longer).steps
     assert sum(trial.expected_seconds("CPU") for trial in claim.preview()) < 3600
     assert "raise study.hours" in text
     (tmp_path / "trials").mkdir()
-    assert study(phantoms, tmp_path, "study.hours=50")[0].base.steps == claim.base.steps
+    assert study(phantoms, tmp_path, "study.hours=50", longer)[0].base.steps == claim.base.steps
     with pytest.raises(UserError, match=r"study.smallest_effect: 0.01 → 0.001"):
         study(phantoms, tmp_path, "study.smallest_effect=0.001")
     with pytest.raises(UserError, match=r"Raise study\.hours"):

@@ -1,0 +1,130 @@
+"""Samples per second and seconds to the first step, beside the usual recipe and a bare loop on one model.
+
+usage: tests/isolated python -m benchmarks.throughput SOURCES OUT [SIDE ...]
+
+With a GPU the model has about 300M parameters, in bf16, and its rate is also given as a share of the card's.
+Ray's torch backend, which the recipe uses, listens on all interfaces; hence tests/isolated.
+"""
+
+import dataclasses
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.runs import job_for, on_ranks, packed, row, saved, table, whole_command
+from benchmarks.usual_loader import write_shard
+from pnpscale.cluster.local import private_environment
+from pnpscale.cores import usable_cores
+from pnpscale.data.files import list_images
+from pnpscale.engine.feed import batches
+from pnpscale.engine.hardware import choose_dtype
+from pnpscale.engine.process import reuse_freed_memory
+from pnpscale.job import Job
+from pnpscale.model.operator import Operator, initial_value
+from pnpscale.objectives.supervised import Supervised
+
+GPU, WARM_UP = torch.cuda.is_available(), 3
+DTYPE = choose_dtype("auto", torch.device("cuda" if GPU else "cpu"))
+MODEL = ["preset=node", "zero.stage=1", "train.batch_size=256"] if GPU else ["sen.k_max=3"]
+
+
+def per_second(action: Callable[[], object], times: int = 1) -> float:
+    wait = torch.cuda.synchronize if GPU else lambda: None
+    wait()
+    began = time.perf_counter()
+    for _ in range(times):
+        action()
+    wait()
+    return times / (time.perf_counter() - began)
+
+
+def ours(job: Job) -> float:
+    from pnpscale.engine.loop import Run
+
+    torch.set_num_threads(max(usable_cores() // job.config.workers, 1))
+    run = Run(job)
+    run.take_steps(WARM_UP)
+    return (job.steps - WARM_UP) * job.batch_size * per_second(lambda: run.take_steps(job.steps))
+
+
+def bare(job: Job) -> float:
+    """One process with all cores, on a batch that is already on the device."""
+    torch.set_num_threads(usable_cores())
+    reuse_freed_memory()
+    model = Operator(job.architecture)
+    model.load_state_dict({name: initial_value(name, each.shape) for name, each in model.named_parameters()})
+    batch = next(batches(job, job.reader("train"), range(1), DTYPE))
+    adam = torch.optim.AdamW(model.to(batch["images"]).parameters(), 1e-4, fused=True)
+
+    def step() -> None:
+        (Supervised().loss(model, batch) / job.batch_size).backward()
+        adam.step()
+        adam.zero_grad()
+
+    per_second(step, WARM_UP)
+    return job.batch_size * per_second(step, job.steps - WARM_UP)
+
+
+def recipe(job: Job, shard: Path, loaders: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
+        workers, out = job.config.workers, Path(scratch) / "times.json"
+        run = {
+            "architecture": dataclasses.asdict(job.architecture),
+            "shard": str(shard),
+            "out": str(out),
+            "gpu": GPU,
+            "bf16": torch.bfloat16 == DTYPE,
+        }
+        run |= {"steps": job.steps, "batch_size": job.batch_size, "workers": workers, "loaders": loaders}
+        run["threads"] = max(usable_cores() // workers, 1)
+        began, settings = time.time(), os.environ | private_environment(Path(scratch))
+        command = [sys.executable, "-c", "from benchmarks.usual_recipe import main; main()", json.dumps(run)]
+        if (ended := subprocess.run(command, env=settings, capture_output=True, check=False)).returncode:
+            sys.exit(ended.stderr.decode())
+        times = json.loads(out.read_text())
+    rate = (job.steps - WARM_UP) * job.batch_size / (times[-1] - times[WARM_UP - 1])
+    return {"rate": rate, "startup": times[0] - began - job.batch_size / rate}
+
+
+def compare(data: Path, shard: Path, folder: Path, workers: int, steps: int) -> dict[str, float]:
+    keys = "sen=fixed", *MODEL, f"workers={workers}", "run.report=false", "run.checkpoint_seconds=1e9"
+    job = job_for(f"data.path={data}", f"run.dir={folder}/steps", f"train.steps={steps}", *keys)
+    # The recipe gets the better of decoding in its workers and in processes of their own.
+    peers = [recipe(job, shard, loaders) for loaders in (0, min(usable_cores() // workers, 12))]
+    return {
+        "ours": min(on_ranks(workers, ours, job)),
+        "recipe": max(peer["rate"] for peer in peers),
+        "bare": on_ranks(1, bare, job)[0],
+        "our startup": whole_command(data, folder / "start", "train.steps=1", *keys)["startup_seconds"],
+        "recipe's startup": min(peer["startup"] for peer in peers),
+        "flops": job.architecture.training_flops,
+    }
+
+
+def main(sources: Path, out: Path, sides: list[int]) -> None:
+    table("Side", "Workers", "Samples/s", "Recipe", "Ratio", "Bare", "Share", "First step, s", "Recipe's")
+    for side, workers in itertools.product(sides, (1,) if GPU else (1, 2)):
+        data, folder = packed(sources, out, "pneumonia", side), out / f"throughput/{side}-{workers}"
+        if not (shard := out / f"data/pneumonia-{side}.tar").exists():
+            write_shard(shard, (file.read() for file in list_images(f"{sources}/pneumonia.zip")), side, "L")
+        steps = 40 if GPU else WARM_UP + max(800_000 // side**2, 20)
+        cell = saved(folder / "cell.json", compare, data, shard, folder, workers, steps)
+        rates = (each for peer in ("recipe", "bare") for each in (cell[peer], cell["ours"] / cell[peer]))
+        row(side, workers, cell["ours"], *rates, cell["our startup"], cell["recipe's startup"])
+        if GPU:
+            matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+            peak = max(2 * 8192**3 * per_second(partial(torch.mm, matrix, matrix), 50) for _ in range(2))
+            print(f"That is {cell['ours'] * cell['flops'] / peak:.0%} of {peak / 1e12:.0f} TFLOP/s.")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:3]), list(map(int, sys.argv[3:])) or ([224] if GPU else [64, 224]))

@@ -1,0 +1,55 @@
+"""The usual recipe of Ray Train, DeepSpeed and webdataset, on our model. `throughput` runs this."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import ray.train
+import ray.train.torch
+import torch
+from torch.nn import functional
+
+from benchmarks.usual_loader import endless_batches
+from pnpscale.model.architecture import Architecture
+from pnpscale.model.operator import Operator, initial_value
+
+
+def work(run: dict[str, Any]) -> None:
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__ = {}  # as in pnpscale; otherwise it compiles for minutes
+    torch.set_num_threads(run["threads"])
+    model, own = Operator(Architecture.from_json(run["architecture"])), run["batch_size"] // run["workers"]
+    model.load_state_dict({name: initial_value(name, each.shape) for name, each in model.named_parameters()})
+    settings = {
+        "train_micro_batch_size_per_gpu": own,
+        "bf16": {"enabled": run["bf16"]},
+        "zero_optimization": {"stage": 1, "reduce_bucket_size": min(model.architecture.parameters, 2**24)},
+    }
+    adam = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=adam, config=settings)
+    samples = endless_batches(Path(run["shard"]), model.architecture.size, "L", own)
+    loader = torch.utils.data.DataLoader(samples, None, num_workers=run["loaders"], pin_memory=run["gpu"])
+    times = []
+    for _, (images, labels) in zip(range(run["steps"]), loader, strict=False):
+        pixels = images.to(engine.device, non_blocking=True).permute(0, 2, 3, 1) / 255 - 0.5
+        logits = engine({"images": pixels.to(model.dtype)}).logits
+        engine.backward(functional.binary_cross_entropy_with_logits(logits, labels.to(logits)))
+        engine.step()
+        times.append(time.time())
+    if ray.train.get_context().get_world_rank() == 0:
+        Path(run["out"]).write_text(json.dumps(times))
+
+
+def main() -> None:
+    """Called from elsewhere, since Ray cannot pickle `work` as a part of __main__."""
+    run = json.loads(sys.argv[1])
+    ray.init(include_dashboard=False)
+    ray.train.torch.TorchTrainer(
+        work,
+        train_loop_config=run,
+        scaling_config=ray.train.ScalingConfig(num_workers=run["workers"], use_gpu=run["gpu"]),
+        run_config=ray.train.RunConfig(storage_path=str(Path(run["out"]).parent)),
+    ).fit()
