@@ -3,15 +3,18 @@
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import safetensors.torch
 import torch
 
 import pnpscale
+from pnpscale.config.deploy import ExportConfig
 from pnpscale.engine.feed import starting_snapshot
 from pnpscale.errors import UserError
 from pnpscale.model import backbones
 from pnpscale.model.bundle import load_bundle
+from pnpscale.model.onnx import export
 from pnpscale.storage import locate
 from tests.harness import SHORT, edits_made, job, losses, model_of, random_batch, summary
 
@@ -105,3 +108,7 @@ def test_a_backbone_trains_alike_on_any_workers_and_its_bundle_stands_alone(
         [answer.probability for answer in pnpscale.load(each).predict(images)] for each in (first, second)
     ]
     assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+    if "task=segment" in own:  # which uses every feature map
+        export(ExportConfig(model=str(first), out=str(tmp_path)))
+        pixels = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": images})[0]
+        assert pixels.max((1, 2)) == pytest.approx(scores[0], abs=1e-4)

@@ -8,6 +8,7 @@ from pnpscale.data.files import SourceFile, fold
 from pnpscale.errors import UserError
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
+SPREADSHEETS = (".xls", ".xlsx", ".ods")
 
 csv.field_size_limit(2**30)
 
@@ -17,6 +18,8 @@ def column_key(heading: str) -> str:
 
 
 def text_of(file: SourceFile) -> str:
+    if file.name.lower().endswith(SPREADSHEETS):
+        raise UserError(f"{file.name} is a spreadsheet. Save it as CSV UTF-8.")
     try:
         text = file.read().decode("utf-8-sig")
     except UnicodeDecodeError:

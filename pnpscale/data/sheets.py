@@ -10,12 +10,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pnpscale.data.delimited import column_key, cut, text_of, unreadable
+from pnpscale.data.delimited import SPREADSHEETS, column_key, cut, text_of, unreadable
 from pnpscale.data.files import MAX_FILE_BYTES, SourceFile
 from pnpscale.data.items import some
 from pnpscale.errors import UserError
 
-SHEET_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq", ".xls", ".xlsx", ".ods")
+SHEET_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq", *SPREADSHEETS)
 _NOT_CASES = re.compile(r"\.txt$|submission|predictions\.csv$")
 MOST_CELLS = 50_000_000
 _PROBED_CHARACTERS, _TITLE_ROWS = 2**18, 30
@@ -44,8 +44,6 @@ def sheets_among(files: list[SourceFile]) -> list[SourceFile]:
 
 def read_sheet(file: SourceFile, expected: Collection[str]) -> Sheet:
     """`expected` are names that the header may hold, which tell it from a title."""
-    if file.name.lower().endswith((".xls", ".xlsx", ".ods")):
-        raise UserError(f"{file.name} is a spreadsheet. Save it as CSV UTF-8.")
     if file.size > MAX_FILE_BYTES:
         raise UserError(f"{file.name} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
     sheet = _parquet(file) if file.name.lower().endswith((".parquet", ".pq")) else _delimited(file, expected)

@@ -163,8 +163,6 @@ def named_tables(name: str, files: list[SourceFile]) -> list[SourceFile]:
         found = [file for file in found if file.name.lower().endswith(TABLE_SUFFIXES)]
     if not found:
         raise UserError(f"labels={name} is no CSV or TSV file, neither here nor inside the source.")
-    if found[0].name.lower().endswith((".xls", ".xlsx", ".ods")):
-        raise UserError(f"labels={name} is a spreadsheet. Save it as CSV UTF-8.")
     return found
 
 

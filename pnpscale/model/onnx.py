@@ -72,7 +72,7 @@ def export(config: ExportConfig) -> None:
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.model.metadata_props["pnpscale"] = json.dumps(dataclasses.asdict(bundle.description))
     content = program.model_proto.SerializeToString()
-    difference = max(_difference(content, deployed, examples(count)) for count in (1, 5))
+    difference = _difference(content, deployed, [examples(1), examples(5)])
     if not difference <= TOLERANCE:
         raise UserError(f"Nothing was written: onnxruntime's probabilities differ by {difference:.2g}.")
     write_whole(out, content)
@@ -89,9 +89,10 @@ def _examples(preprocessing: Preprocessing, count: int) -> Batch:
 
 
 @torch.no_grad()
-def _difference(content: bytes, deployed: Deployed, inputs: Batch) -> float:
+def _difference(content: bytes, deployed: Deployed, batches: list[Batch]) -> float:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
-    return float(np.abs(session.run(None, arrays)[0] - deployed(inputs)[0].numpy()).max())
+    theirs = [session.run(None, {name: each[name].numpy() for name in each})[0] for each in batches]
+    ours = [deployed(each)[0] for each in batches]
+    return float(np.abs(np.concatenate(theirs) - np.concatenate(ours)).max())

@@ -64,7 +64,6 @@ def _map(out: UPath, assessment: dict[str, Any]) -> str:
 
 
 def write_report(out: UPath, assessment: dict[str, Any], training: dict[str, Any] | None = None) -> None:
-    assessment = {"modalities": {}, "overlaps": [], "features": None} | assessment  # older runs lack these
     band, folder, tables = Band(**assessment["band"]), out / "report", assessment["tables"]
     columns = [name for name in SHIFT_COLUMNS if name in assessment["metrics"]]
     rows = (

@@ -14,7 +14,7 @@ from pnpscale.storage import write_json, write_whole
 from pnpscale.studies.claim import Claim
 from pnpscale.studies.scaling import scaling_law
 from pnpscale.studies.search import Search
-from pnpscale.studies.trials import Trial, write_trials
+from pnpscale.studies.trials import Trial, error_name, write_trials
 
 HALF, WIDE = (4.8, 3.4), (9.6, 2.8)
 LEVERS = {
@@ -85,7 +85,7 @@ def _search(study: Search, result: dict[str, Any]) -> dict[str, Any]:
         f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={value}"
         for key, value in best.changes.items()
     )
-    error = "1 − Dice" if study.base.task == "segment" else "Brier score"
+    error = error_name(study.base)
     return {
         "paragraph": f"For its cost, {best.arm} did best on validation: {keys}. "
         f"Train it with: python -m pnpscale.train config={study.base.folder / 'best.yaml'}",

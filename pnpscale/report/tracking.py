@@ -20,6 +20,7 @@ from pnpscale.journal import Follower
 from pnpscale.storage import is_local, write_whole
 
 LAST_WAIT = 30  # seconds, for what is still to be sent when training ends
+LOCATIONS = ("data.path", "run.dir", "init", "model.backbone_file", "cluster.address")
 # By default wandb also sends the console, the command line, the code and facts about the machine.
 PRIVATE: dict[str, Any] = {
     "console": "off",
@@ -76,7 +77,9 @@ class Tracker:
         import wandb
 
         job, settings = self._job, dataclasses.asdict(self._job.config)
-        del settings["data"]["path"], settings["run"]["dir"]
+        for key in LOCATIONS:
+            section, _, name = key.rpartition(".")
+            del settings.get(section, settings)[name]
         if not (id_file := job.folder / "wandb-id").exists():
             write_whole(id_file, secrets.token_hex(8).encode())
         run = wandb.init(

@@ -10,7 +10,7 @@ import numpy as np
 from pnpscale.config.study import StudySettings
 from pnpscale.job import Job
 from pnpscale.studies import statistics
-from pnpscale.studies.trials import Trial
+from pnpscale.studies.trials import Trial, error_name
 
 RATE_STEP, MOST_RATE_STEPS = 3, 3  # rates are tried a factor of 3 apart, up to 27 from the baseline's
 SHARES = (0.5, 0.25)
@@ -170,7 +170,7 @@ class Claim:
             "verdict": statistics.verdict(effects, smallest),
             "limits": statistics.passing(effects, smallest),
             "levers": levers,
-            "error": "1 − Dice" if self.base.task == "segment" else "Brier score",
+            "error": error_name(self.base),
             "smallest_effect": smallest,
             "alpha": self.settings.alpha,
             "steps": self.base.steps,

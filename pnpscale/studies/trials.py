@@ -34,6 +34,10 @@ def changed(config: TrainConfig, changes: Mapping[str, Any]) -> TrainConfig:
     return result
 
 
+def error_name(job: Job) -> str:
+    return "1 − Dice" if job.task == "segment" else "Brier score"
+
+
 @dataclass(frozen=True)
 class Trial:
     base: Job

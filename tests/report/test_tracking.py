@@ -43,6 +43,14 @@ def test_one_run_per_job_continues_on_resume_and_holds_nothing_private(two_ranks
     assert not list(tmp_path.glob("wandb/*/files/media/images"))
 
 
+def test_the_path_of_an_earlier_run_is_not_sent(one_rank, phantoms, tmp_path):
+    earlier = one_rank.train(phantoms, tmp_path / "secret-cohort", "train.steps=2")
+    one_rank.run(train, job(phantoms, tmp_path / "run", *RUN, f"init={earlier}"), {"WANDB_MODE": "offline"})
+    (content,) = sent(tmp_path / "run")
+    assert b"backbone" in content
+    assert b"secret-cohort" not in content
+
+
 def test_images_go_only_when_asked_for_and_nothing_by_default(one_rank, phantoms, tmp_path):
     one_rank.run(train, job(phantoms, tmp_path / "on", *RUN, "wandb.images=true"), {"WANDB_MODE": "offline"})
     assert list(tmp_path.glob("on/wandb/*/files/media/images/*"))
