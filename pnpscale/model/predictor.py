@@ -25,6 +25,7 @@ from pnpscale.model.tiles import tiled_outputs
 from pnpscale.storage import Location, locate
 
 BATCH_PIXELS, MOST_CASES = 2**18, 512
+TEXT_BATCHES = 32  # are loaded at once, so that they can be sorted by length
 MASK_VALUES = (np.uint8(0), np.uint8(128), np.uint8(255))  # not-P, undecided, P
 
 Arrays = dict[str, np.ndarray]
@@ -64,8 +65,10 @@ class Predictor:
         return list(self.stream(inputs, decimal))
 
     def stream(self, inputs: Input | Iterable[Input], decimal: str | None = None) -> Iterator[Prediction]:
-        """As `predict`, holding only two batches of images at a time."""
+        """As `predict`, without holding all images or answers at once."""
         cases, count = self._cases(inputs, decimal), batch_size(self._preprocessing)
+        if (rows := self._preprocessing.rows) and rows.texts and not self._preprocessing.channels:
+            count *= TEXT_BATCHES
         batches = iter(lambda: list(itertools.islice(cases, count)), [])
         with ThreadPoolExecutor(min(usable_cores(), 8) if self._preprocessing.channels else 1) as threads:
             loading = ([(case, threads.submit(self._load, case)) for case in batch] for batch in batches)
@@ -118,7 +121,7 @@ class Predictor:
 
     def _answer(self, batch: list[tuple[Case, Loaded | str]]) -> Iterator[Prediction]:
         readable = [loaded for _, loaded in batch if isinstance(loaded, Loaded)]
-        outputs = zip(*self._outputs(self._stacked(readable)), strict=True) if readable else iter(())
+        outputs = iter(self._by_length(readable))
         for case, loaded in batch:
             if isinstance(loaded, str):
                 yield Prediction(case.source, None, "unreadable", error=loaded, reason=loaded, id=case.id)
@@ -143,6 +146,16 @@ class Predictor:
                 case.id,
                 loaded.cut,
             )
+
+    def _by_length(self, cases: list[Loaded]) -> list[tuple[np.ndarray, bool]]:
+        """Each case's outputs. A batch is padded to its longest text, so it holds texts of like length."""
+        order = sorted(range(len(cases)), key=lambda at: np.count_nonzero(cases[at].inputs.get("symbols", 0)))
+        outputs: dict[int, tuple[np.ndarray, bool]] = {}
+        for start in range(0, len(order), count := batch_size(self._preprocessing)):
+            places = order[start : start + count]
+            logits, unfamiliar = self._outputs(self._stacked([cases[at] for at in places]))
+            outputs.update(zip(places, zip(logits, unfamiliar, strict=True), strict=True))
+        return [outputs[at] for at in range(len(cases))]
 
     def _outputs(self, arrays: Arrays) -> tuple[np.ndarray, list[bool]]:
         """Logits, and which inputs are unfamiliar."""

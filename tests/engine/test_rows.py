@@ -77,6 +77,16 @@ def test_a_row_scores_the_same_alone_in_any_order_and_through_any_interface(mixe
     assert written["probability"].tolist() == pytest.approx(expected[::-1], abs=1e-6)
 
 
+def test_texts_keep_their_order_though_they_are_batched_by_length(one_rank, tmp_path, monkeypatch):
+    rows = [row | {"Note": row["Note"] + " so" * (at % 7)} for at, row in enumerate(clinic(150))]
+    pack_table(write_table(tmp_path / "t.csv", rows), tmp_path / "data", *KEYS[:2])
+    model = pnpscale.load(one_rank.train(tmp_path / "data", tmp_path / "run", "train.steps=2"))
+    alone = [model.predict(row)[0].probability for row in rows]
+    monkeypatch.setattr("pnpscale.model.predictor.MOST_CASES", 3)
+    assert np.std(alone) > 1e-3
+    assert probabilities(model.predict(rows)) == pytest.approx(alone, abs=1e-6)
+
+
 def test_evaluate_reads_another_pack_with_the_models_own_vocabulary(mixed, tmp_path):
     pack_table(mixed / "t.csv", tmp_path / "data", *KEYS[:3], "seed=5", "text_length=3")
     keys = [f"model={mixed}/run", f"data.path={tmp_path}/data", f"out={tmp_path}/out"]
