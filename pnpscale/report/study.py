@@ -64,7 +64,7 @@ def _claim(study: Claim, result: dict[str, Any]) -> dict[str, Any]:
     ]
     grown += [(f"post, {labels} labels", trial) for labels, trial in study.controls.items()]
     return {
-        "paragraph": _paragraph(result),
+        "paragraph": verdict_in_words(result),
         "law": law,
         "effects": drawn(folder, "effects", effects, partial(study_figures.effects, result), WIDE),
         "plots": [
@@ -103,21 +103,27 @@ def _search(study: Search, result: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _paragraph(result: dict[str, Any]) -> str:
-    smallest, limits = result["smallest_effect"], result["limits"]
-    finding = {
-        "saturated": f"No lever lowers the {result['error']} by as much as {smallest:g}.",
-        "inconclusive": f"No lever surely lowers the {result['error']}, "
-        f"but a gain of {smallest:g} is not ruled out. "
-        "More seeds or more test cases would narrow the intervals.",
-    }.get(
-        result["verdict"],
-        f"The {result['error']} is surely lowered by {' and by '.join(map(LEVERS.get, limits, limits))}.",
-    )
+def verdict_in_words(result: dict[str, Any]) -> str:
+    smallest, limits, error = result["smallest_effect"], result["limits"], result["error"]
+    if limits:
+        finding = f"The {error} is lowered by {' and by '.join(LEVERS[lever] for lever in limits)}."
+    elif result["verdict"] == "saturated":
+        finding = f"No lever lowers the {error} by as much as {smallest:g}."
+    else:
+        finding = f"No lever is shown to lower the {error} by {smallest:g}."
+    if undecided := [
+        LEVERS[lever]
+        for lever, own in result["levers"].items()
+        if lever not in limits and not (own["effect"] and own["effect"]["high"] < smallest)
+    ]:
+        finding += (
+            f" A gain of {smallest:g} from {' or '.join(undecided)} is not ruled out;"
+            " more seeds or test cases would narrow the intervals."
+        )
     gains = [
         f"{LEVERS[lever]}, "
         + (
-            "{value:z.3f} ({low:z.3f} to {high:z.3f})".format(**own["effect"])
+            "{value:z.4f} ({low:z.4f} to {high:z.4f})".format(**own["effect"])
             if own["effect"]
             else "not measured"
         )
