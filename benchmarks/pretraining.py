@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from statistics import mean
 
-import numpy as np
+import pandas as pd
 
 from benchmarks.runs import SEEDS, SideBySide, packed, row, table
 from pnpscale.errors import Diverged
@@ -15,31 +15,31 @@ from pnpscale.errors import Diverged
 OBJECTIVES = ("sigreg", "dino", "dino-koleo")
 # A soft teacher and stronger augmentation, which is where the second post's collapse appears.
 SOFT = "ssl.temperature=0.07", "augment.zoom=0.5", "augment.shift=0.2", "augment.intensity=0.6"
+MONITORS = "val_probe_auc", "val_effective_rank", "val_distance", "val_teacher_entropy"
+
+
+def last_validation(run: Path) -> pd.Series:
+    return pd.read_json(run / "metrics.jsonl", lines=True).dropna(subset="val_distance").iloc[-1]
 
 
 def main(sources: Path, out: Path, side: int, steps: int, all_steps: int) -> None:
     data, out = packed(sources, out, "pneumonia", side), out / f"pretraining-{side}"
     arms = {name: [f"ssl={name}", f"train.steps={steps}"] for name in OBJECTIVES}
-    arms |= {f"{name}-soft": [f"ssl={name}", f"train.steps={steps // 4}", *SOFT] for name in OBJECTIVES[1:]}
+    arms |= {f"{name}-soft": [*arms[name], *SOFT] for name in OBJECTIVES[1:]}
     with SideBySide() as pool:
         pretrained = {
             name: pool.seeds(data, out / name, *keys, "sen.validations=10", command="pretrain")
             for name, keys in arms.items()
         }
-        table("Objective", "Collapsed", "Probe", "Untrained", "Effective rank", "Distance")
+        table("Objective", "Collapsed", "Untrained probe", *MONITORS)
         for name, futures in pretrained.items():
             runs = [future.result() for future in futures if not isinstance(future.exception(), Diverged)]
-            figures = [
-                ("val", "probe_auc"),
-                ("untrained", "probe_auc"),
-                ("val", "effective_rank"),
-                ("val", "distance"),
-            ]
-            means = (np.mean([run[part][key] for run in runs]).item() for part, key in figures)
+            ends = pd.DataFrame(last_validation(out / f"{name}-{seed}") for seed in SEEDS)
             row(
                 name,
                 len(SEEDS) - sum(not run["collapsed"] for run in runs),
-                *means,
+                mean(run["untrained"]["probe_auc"] for run in runs) if runs else "",
+                *(ends[key].mean() if key in ends else "" for key in MONITORS),
             )
 
         def schedules(start: str, fraction: float) -> dict[str, list[str]]:

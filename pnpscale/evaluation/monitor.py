@@ -21,7 +21,7 @@ from pnpscale.objectives.self_supervised import SelfSupervised, without_crops
 from pnpscale.sen.utility import Utilities, measure_utilities, silenced
 
 CASES = 1024  # the most that are taken from a split
-STRIKES = 3  # DINO often contracts at first, and recovers
+STRIKES, RECOVERY = 3, 1.1
 HEALTHY = 0.8  # of the peak distance between samples
 
 
@@ -33,6 +33,15 @@ class GuardState:
     peak_distance: float = 0.0
     strikes: int = 0  # validations in a row at which the distance was too low
     collapsed: bool = False
+    last_distance: float = 0.0
+
+    def observe(self, distance: float, collapse_below: float, warming_up: bool) -> None:
+        """DINO contracts at first and then recovers, which is no collapse."""
+        self.peak_distance = max(self.peak_distance, distance)
+        self.strikes = self.strikes + 1 if distance < collapse_below * self.peak_distance else 0
+        recovering = distance > RECOVERY * self.last_distance
+        self.collapsed = self.strikes >= STRIKES and not (warming_up or recovering)
+        self.last_distance = distance
 
 
 @dataclass
@@ -45,12 +54,8 @@ class Monitor:
     state: GuardState
 
     def score(self, model: Operator) -> Scores:
-        metrics, state = self.geometry(model), self.state
-        distance = metrics["distance"] or 0.0
-        state.peak_distance = max(state.peak_distance, distance)
-        low = distance < self.objective.config.collapse_below * state.peak_distance
-        state.strikes = state.strikes + 1 if low else 0
-        state.collapsed = state.strikes == STRIKES
+        metrics, objective = self.geometry(model), self.objective
+        self.state.observe(metrics["distance"] or 0.0, objective.config.collapse_below, objective.warming_up)
         loss = self._loss(model)
         with torch.no_grad():
             sums = [self.objective.monitors(model, batch, self.teacher()) for batch in self.views]

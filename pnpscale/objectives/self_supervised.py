@@ -22,6 +22,10 @@ class SelfSupervised(Objective):
     def begin_step(self, step: int) -> None:
         self.step = step
 
+    @property
+    def warming_up(self) -> bool:
+        return False
+
     def monitors(self, student: Network, batch: Batch, teacher: Network | None) -> dict[str, Tensor]:
         """More figures for the log, as sums over this rank's cases."""
         return {}
@@ -69,6 +73,10 @@ class Dino(SelfSupervised):
             "teacher_entropy": self._targets(taught),
         }
         return {name: torch.special.entr(each).sum() / VIEWS for name, each in shares.items()}
+
+    @property
+    def warming_up(self) -> bool:
+        return self.step < self.config.temperature_warmup * self.steps
 
     @property
     def state(self) -> dict[str, list[float]]:

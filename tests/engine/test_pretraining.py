@@ -7,6 +7,7 @@ import safetensors.numpy
 import pnpscale
 from pnpscale.engine import checkpoints
 from pnpscale.errors import UserError
+from pnpscale.evaluation.monitor import GuardState
 from pnpscale.report.summary import summary_text
 from pnpscale.storage import locate
 from tests.harness import SHORT, edits_made, job, lines, losses, summary, tensors
@@ -100,6 +101,23 @@ def test_a_frozen_centre_stays_and_bf16_follows_fp32(references, one_rank, phant
 def checkpoint_weights(folder, step):
     saver = checkpoints.Saver(locate(folder / "checkpoints"), 1)
     return {name: tensor.numpy() for name, tensor in tensors(saver.load(step)).items()}
+
+
+@pytest.mark.parametrize(
+    ("distances", "warm_up", "stop"),
+    [
+        ([0.04, 0.095, 0.134, 0.2, 0.3], 0, None),  # begins as a real run of DINO did
+        ([0.1, 0.05, 0.04, 0.06, 0.2], 3, None),
+        ([0.1, 0.05, 0.04, 0.04, 0.04], 3, 3),
+        ([0.3, 0.02, 0.03, 0.05, 0.05], 0, 4),
+    ],
+)
+def test_the_guard_tells_an_early_dip_from_a_collapse(distances, warm_up, stop):
+    guard, stops = GuardState(peak_distance=0.6), []
+    for at, distance in enumerate(distances):
+        guard.observe(distance, 0.25, at < warm_up)
+        stops += [at] * guard.collapsed
+    assert min(stops, default=None) == stop
 
 
 def test_the_guard_stops_a_collapse_and_keeps_the_best_checkpoint(one_rank, phantoms, tmp_path):
