@@ -9,12 +9,7 @@ from statistics import mean
 
 from benchmarks.runs import SEEDS, SideBySide, packed, row, table
 
-KEYS = (
-    "model.backbone=resnet18.a1_in1k",
-    "train.learning_rate=0.001",
-    "train.batch_size=32",
-    "sen.validations=1",
-)
+KEYS = "model.backbone=resnet18.a1_in1k", "train.batch_size=32", "sen.validations=1"
 
 
 def main(sources: Path, out: Path, side: int, steps: int) -> None:

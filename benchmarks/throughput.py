@@ -1,4 +1,4 @@
-"""Samples per second and seconds to the first step, beside the usual recipe and a bare loop on one model.
+"""Samples per second and seconds to the first step, beside the usual recipe and a bare loop. All use AdamW.
 
 usage: tests/isolated python -m benchmarks.throughput SOURCES OUT [SIDE ...]
 
@@ -34,7 +34,7 @@ from pnpscale.objectives.supervised import Supervised
 
 GPU, WARM_UP = torch.cuda.is_available(), 3
 DTYPE = choose_dtype("auto", torch.device("cuda" if GPU else "cpu"))
-MODEL = ["preset=node", "zero.stage=1", "train.batch_size=256"] if GPU else ["sen.k_max=3"]
+MODEL = ["preset=node", "zero.stage=1", "train.batch_size=256"] if GPU else ["sen.k_max=2"]
 
 
 def per_second(action: Callable[[], object], times: int = 1) -> float:
@@ -97,11 +97,15 @@ def recipe(job: Job, shard: Path, loaders: int) -> dict[str, float]:
 
 def compare(data: Path, shard: Path, folder: Path, workers: int, steps: int) -> dict[str, float]:
     keys = "sen=fixed", *MODEL, f"workers={workers}", "run.report=false", "run.checkpoint_seconds=1e9"
-    job = job_for(f"data.path={data}", f"run.dir={folder}/steps", f"train.steps={steps}", *keys)
+    run = f"data.path={data}", f"train.steps={steps}", *keys
+    job, with_muon = (
+        job_for(*run, f"run.dir={folder}/{name}", f"train.optimizer={name}") for name in ("adamw", "muon")
+    )
     # The recipe gets the better of decoding in its workers and in processes of their own.
     peers = [recipe(job, shard, loaders) for loaders in (0, min(usable_cores() // workers, 12))]
     return {
         "ours": min(on_ranks(workers, ours, job)),
+        "with Muon": min(on_ranks(workers, ours, with_muon)),
         "recipe": max(peer["rate"] for peer in peers),
         "bare": on_ranks(1, bare, job)[0],
         "our startup": whole_command(data, folder / "start", "train.steps=1", *keys)["startup_seconds"],
@@ -111,7 +115,8 @@ def compare(data: Path, shard: Path, folder: Path, workers: int, steps: int) -> 
 
 
 def main(sources: Path, out: Path, sides: list[int]) -> None:
-    table("Side", "Workers", "Samples/s", "Recipe", "Ratio", "Bare", "Share", "First step, s", "Recipe's")
+    speeds = "Samples/s", "Recipe", "Ratio", "Bare", "Share", "With Muon"
+    table("Side", "Workers", *speeds, "First step, s", "Recipe's")
     for side, workers in itertools.product(sides, (1,) if GPU else (1, 2)):
         data, folder = packed(sources, out, "pneumonia", side), out / f"throughput/{side}-{workers}"
         if not (shard := out / f"data/pneumonia-{side}.tar").exists():
@@ -119,7 +124,8 @@ def main(sources: Path, out: Path, sides: list[int]) -> None:
         steps = 40 if GPU else WARM_UP + max(800_000 // side**2, 20)
         cell = saved(folder / "cell.json", compare, data, shard, folder, workers, steps)
         rates = (each for peer in ("recipe", "bare") for each in (cell[peer], cell["ours"] / cell[peer]))
-        row(side, workers, cell["ours"], *rates, cell["our startup"], cell["recipe's startup"])
+        others = (cell[name] for name in ("with Muon", "our startup", "recipe's startup"))
+        row(side, workers, cell["ours"], *rates, *others)
         if GPU:
             matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
             peak = max(2 * 8192**3 * per_second(partial(torch.mm, matrix, matrix), 50) for _ in range(2))

@@ -134,11 +134,14 @@ class Claim:
             arm: np.median([t.summary["parameters"] for t in trials if t.status == "finished"] or 0)
             for arm, trials in self.arms.items()
         }
+        # A backbone or a vocabulary is the same in every arm, and would hide how much the rest differs.
+        model = self.base.architecture
+        common = model.with_groups({name: model.groups.get(name, []) for name in model.frozen}).parameters
         larger = [
             f"{style}{k}"
             for style in ("grown", "fixed")
             for k in self.ladder
-            if size[f"{style}{k}"] > 1.2 * size["tuned"]
+            if size[f"{style}{k}"] - common > 1.2 * (size["tuned"] - common)
         ]
         contrasts = {
             "capacity": ("tuned", larger),

@@ -32,11 +32,12 @@ def pretend(error_of):
             if (error := error_of(own.config)) is None:
                 trial.end("diverged", "<b>")
                 continue
-            size, file = own.config.sen.k_max * 1000, io.BytesIO()
+            ungated = own.architecture.with_groups({}).parameters
+            size, file = ungated + own.config.sen.k_max * 1000, io.BytesIO()
             np.savez(file, val=random.normal(error, 0.002, 45), test=random.normal(error, 0.002, 33))
             write_whole(trial.folder / "errors.npz", file.getvalue())
             layers = {"head": {"active": 3, "dormant": 1, "groups": {"semantic": [2, 1, -0.1]}}}
-            costs = {"parameters": size, "train_flops": size * own.steps, "train_seconds": 1}
+            costs = {"parameters": size, "train_flops": (size - ungated) * own.steps, "train_seconds": 1}
             write_json(trial.folder / "summary.json", costs | {"layers": layers, "val": {"loss": error}})
             line = {"step": own.steps, "sen_loss": error, **costs}
             write_whole(trial.folder / "metrics.jsonl", json.dumps(line).encode() + b"\n")
@@ -70,6 +71,15 @@ def test_each_lever_is_judged_by_itself(phantoms, tmp_path, expected):
         assert claim.arms["fixed16"][0].config.train.learning_rate == pytest.approx(0.045)
         assert "3 diverged" in write_study(claim)
         assert "diverged: &lt;b&gt;" in (tmp_path / "report.html").read_text()
+
+
+def test_what_no_rung_changes_does_not_hide_a_larger_model(phantoms, tmp_path):
+    keys = "train.steps=9", "sen=fixed", "sen.k_max=1", "study.ladder=[2]", "model.token_width=512"
+    claim, _ = study(phantoms, tmp_path, *keys)
+    claim.run(pretend(WORLDS["capacity-limited"]))
+    result = claim.conclude()
+    assert result["parameters"]["fixed2"] < 1.2 * result["parameters"]["tuned"]
+    assert result["verdict"] == "capacity-limited"
 
 
 def test_default_steps_shrink_to_the_budget_and_stay_so(phantoms, tmp_path):
