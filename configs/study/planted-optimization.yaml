@@ -4,4 +4,4 @@ defaults:
   - _planted
   - _self_
 study: {planted: optimization}
-train: {learning_rate: 1.0e-4}
+train: {learning_rate: 3.0e-5}

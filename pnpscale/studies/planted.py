@@ -27,11 +27,11 @@ def pack_planted(root: UPath, name: str, seed: int) -> None:
 
 
 def _two_signs(count: int, random: Random) -> tuple[np.ndarray, np.ndarray]:
-    """P where two numbers are both positive. They share pixels, so one filter sees one mixture of them."""
+    """P where two numbers have the same sign. They share pixels, so one filter sees one mixture of them."""
     numbers, images = random.uniform(-1, 1, (count, 2)), np.zeros((count, SIDE, SIDE, 3))
     images[:, :4:2, ::2, :2] = numbers[:, None, None]  # even places are under one position of a filter each
     images[:, 4::2, ::4, 2] = 1  # a yardstick, since a norm takes the numbers' size away
-    return images, numbers.min(1) > 0
+    return images, numbers.prod(1) > 0
 
 
 def _patterns(count: int, random: Random) -> tuple[np.ndarray, np.ndarray]:
