@@ -111,11 +111,7 @@ def verdict_in_words(result: dict[str, Any]) -> str:
         finding = f"No lever lowers the {error} by as much as {smallest:g}."
     else:
         finding = f"No lever is shown to lower the {error} by {smallest:g}."
-    if undecided := [
-        LEVERS[lever]
-        for lever, own in result["levers"].items()
-        if lever not in limits and not (own["effect"] and own["effect"]["high"] < smallest)
-    ]:
+    if undecided := [LEVERS[lever] for lever in result["undecided"]]:
         finding += (
             f" A gain of {smallest:g} from {' or '.join(undecided)} is not ruled out;"
             " more seeds or test cases would narrow the intervals."

@@ -172,6 +172,7 @@ class Claim:
         return {
             "verdict": statistics.verdict(effects, smallest),
             "limits": statistics.passing(effects, smallest),
+            "undecided": statistics.undecided(effects, smallest),
             "levers": levers,
             "error": error_name(self.base),
             "smallest_effect": smallest,

@@ -57,7 +57,15 @@ def passing(effects: Mapping[str, Effect | None], smallest: float) -> list[str]:
     return sorted(sizes, key=lambda lever: -sizes[lever])
 
 
+def undecided(effects: Mapping[str, Effect | None], smallest: float) -> list[str]:
+    """The levers that neither pass nor are surely below the smallest effect."""
+    passed = passing(effects, smallest)
+    return [
+        lever for lever, own in effects.items() if lever not in passed and not (own and own.high < smallest)
+    ]
+
+
 def verdict(effects: Mapping[str, Effect | None], smallest: float) -> str:
     if levers := passing(effects, smallest):
         return f"{levers[0]}-limited"
-    return "saturated" if all(own and own.high < smallest for own in effects.values()) else "inconclusive"
+    return "inconclusive" if undecided(effects, smallest) else "saturated"

@@ -1,4 +1,5 @@
 from pnpscale.report.study import verdict_in_words
+from pnpscale.studies.statistics import Effect, undecided
 
 
 def test_a_verdict_names_the_levers_that_it_could_not_rule_out():
@@ -11,6 +12,7 @@ def test_a_verdict_names_the_levers_that_it_could_not_rule_out():
         {
             "verdict": "capacity-limited",
             "limits": ["capacity"],
+            "undecided": undecided({lever: Effect(*own, seeds=4) for lever, own in effects.items()}, 0.01),
             "levers": {
                 lever: {"effect": dict(zip(("value", "low", "high"), own, strict=True))}
                 for lever, own in effects.items()
