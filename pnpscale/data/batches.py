@@ -24,6 +24,7 @@ from pnpscale.data.subset import Subset
 #   labels    a `Label`, or a mask of them
 #   crops     in pretraining, small views of the image. There, all inputs have an axis of views second.
 Batch = dict[str, Tensor]
+SORTED_AT_ONCE = 2048  # texts
 
 
 def training_batches(
@@ -83,6 +84,8 @@ def evaluation_batches(
     """
     count = -(-len(samples) // (batch_size * ranks))
     mine = samples[share(len(samples), rank, ranks)]
+    if reader.preprocessing.sorts_by_length:
+        mine = mine[np.lexsort((reader.index["row"]["size"][mine], np.arange(len(mine)) // SORTED_AT_ONCE))]
     batches, to_read = itertools.tee(mine[share(len(mine), batch, count)] for batch in range(count))
     for numbers, arrays in zip(
         batches, reader.stream(n if len(n) else samples[:1] for n in to_read), strict=True

@@ -87,6 +87,11 @@ class Preprocessing:
         }
         return [name for name, found in has.items() if found]
 
+    @property
+    def sorts_by_length(self) -> bool:
+        """A batch is padded to its longest text. Sorting avoids that, but holds too many cases for images."""
+        return "text" in self.modalities and not self.channels
+
 
 @dataclass(frozen=True)
 class Dataset:

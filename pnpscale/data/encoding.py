@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 FIRST_UNKNOWN = 1
 LEAST_USES = 2  # of a category. Rarer ones are unknown, like those never seen.
 MOST_CATEGORIES, MOST_SUBWORDS, LEAST_SUBWORD_USES = 10_000, 8192, 8
-TOKENIZER_TEXTS = 200_000
+TOKENIZER_TEXTS, TEXTS_AT_ONCE = 200_000, 1024
 CHARACTERS_PER_SUBWORD = 32  # more than any text has, so that a book need not be tokenized to be cut
 
 Cells = Mapping[str, float | str]  # by column key, without the empty ones
@@ -104,7 +104,8 @@ class RowEncoding:
             symbols[:count], values[:count] = zip(
                 *(self._field(slot, row) for slot in range(count)), strict=True
             )
-        ids = self.subwords(row)
+        text = _text(row, self.texts, self.words)
+        ids = self._subwords.encode(text).ids if text else []
         kept = slice(count, count + min(len(ids), self.words))
         symbols[kept], values[kept] = np.array(ids[: self.words]) + self._firsts[-1], 1
         return symbols, values, len(ids) > self.words
@@ -124,9 +125,12 @@ class RowEncoding:
                 parts.append(f"{field.name} {field.categories[symbol - first]}")
         return "; ".join(parts)
 
-    def subwords(self, row: Cells) -> list[int]:
-        text = _text(row, self.texts, self.words)
-        return self._subwords.encode(text).ids if text else []
+    def count_cut(self, rows: Sequence[Cells]) -> int:
+        texts = (_text(row, self.texts, self.words) for row in rows)
+        batches = iter(lambda: list(itertools.islice(texts, TEXTS_AT_ONCE)), [])
+        return sum(
+            len(ids) > self.words for batch in batches for ids in self._subwords.encode_batch_fast(batch)
+        )
 
     def _field(self, slot: int, row: Cells) -> tuple[int, float]:
         field, cell = self.fields[slot], row.get(self.fields[slot].name)

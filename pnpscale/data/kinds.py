@@ -131,9 +131,9 @@ def column_aucs(items: list[Item], kinds: Mapping[str, str], findings: Findings)
 
 def _others_share(cells: list[float | str | None], positive: np.ndarray) -> np.ndarray:
     """The share of P among the cases of the other half that have the same value."""
-    shares = np.empty(len(cells))
+    shares, overall = np.empty(len(cells)), positive.mean()
     for half in (0, 1):
         others, truth = cells[1 - half :: 2], positive[1 - half :: 2]
         counts, hits = Counter(others), Counter(cell for cell, hit in zip(others, truth, strict=True) if hit)
-        shares[half::2] = [(hits[cell] + positive.mean()) / (counts[cell] + 1) for cell in cells[half::2]]
+        shares[half::2] = [(hits[cell] + overall) / (counts[cell] + 1) for cell in cells[half::2]]
     return shares

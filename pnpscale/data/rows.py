@@ -164,7 +164,7 @@ def fit_encoding(
         id_column=schema.id_column,
     )
     if encoding.texts:
-        cut = sum(len(encoding.subwords(item.row or {})) > encoding.words for item in items)
+        cut = encoding.count_cut([item.row or {} for item in items])
         (findings.warn if cut > len(items) / 100 else findings.note)(
             f"Texts are read up to text_length={encoding.words} subwords, "
             f"and usually have {encoding.usual_words}. {cut:,} of {len(items):,} are cut."

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from pnpscale.cores import usable_cores
-from pnpscale.data.batches import as_batch, on_unit_scale
+from pnpscale.data.batches import SORTED_AT_ONCE, as_batch, on_unit_scale
 from pnpscale.data.dataset import Preprocessing
 from pnpscale.data.files import SourceFile
 from pnpscale.data.images import fit_array, load_image
@@ -25,7 +25,6 @@ from pnpscale.model.tiles import tiled_outputs
 from pnpscale.storage import Location, locate
 
 BATCH_PIXELS, MOST_CASES = 2**18, 512
-TEXT_BATCHES = 32  # are loaded at once, so that they can be sorted by length
 MASK_VALUES = (np.uint8(0), np.uint8(128), np.uint8(255))  # not-P, undecided, P
 
 Arrays = dict[str, np.ndarray]
@@ -66,11 +65,14 @@ class Predictor:
 
     def stream(self, inputs: Input | Iterable[Input], decimal: str | None = None) -> Iterator[Prediction]:
         """As `predict`, without holding all images or answers at once."""
-        cases, count = self._cases(inputs, decimal), batch_size(self._preprocessing)
-        if (rows := self._preprocessing.rows) and rows.texts and not self._preprocessing.channels:
-            count *= TEXT_BATCHES
+        cases = self._cases(inputs, decimal)
+        count = SORTED_AT_ONCE if self._preprocessing.sorts_by_length else batch_size(self._preprocessing)
         batches = iter(lambda: list(itertools.islice(cases, count)), [])
-        with ThreadPoolExecutor(min(usable_cores(), 8) if self._preprocessing.channels else 1) as threads:
+        if not self._preprocessing.channels:  # encoding rows holds the GIL, so a thread would stall the model
+            for rows in batches:
+                yield from self._answer([(case, self._load(case)) for case in rows])
+            return
+        with ThreadPoolExecutor(min(usable_cores(), 8)) as threads:
             loading = ([(case, threads.submit(self._load, case)) for case in batch] for batch in batches)
             # Taking pairs starts the next batch loading.
             for batch, _ in itertools.pairwise(itertools.chain(loading, [[]])):
@@ -148,7 +150,7 @@ class Predictor:
             )
 
     def _by_length(self, cases: list[Loaded]) -> list[tuple[np.ndarray, bool]]:
-        """Each case's outputs. A batch is padded to its longest text, so it holds texts of like length."""
+        """Each case's outputs, from batches whose texts are of like length."""
         order = sorted(range(len(cases)), key=lambda at: np.count_nonzero(cases[at].inputs.get("symbols", 0)))
         outputs: dict[int, tuple[np.ndarray, bool]] = {}
         for start in range(0, len(order), count := batch_size(self._preprocessing)):
