@@ -8,6 +8,7 @@ from pnpscale.data.batches import evaluation_batches, training_batches
 from pnpscale.data.dataset import Dataset, Label
 from pnpscale.data.order import share
 from pnpscale.data.reader import SplitReader
+from tests.rows import clinic, pack_table, write_table
 
 CPU = torch.device("cpu")
 
@@ -40,6 +41,22 @@ def test_evaluation_sees_each_sample_once_in_equally_many_batches(phantoms, coun
     assert len({len(batches) for batches in seen}) == 1
     assert [number for batches in seen for numbers, _ in batches for number in numbers] == list(range(count))
     assert sum((batch["labels"] != Label.IGNORE).sum() for batches in seen for _, batch in batches) == count
+
+
+def test_texts_are_evaluated_beside_others_of_their_length_and_keep_their_numbers(tmp_path):
+    rows = [
+        row | {"Note": f"case {at} " + "cough " * (60 if at % 2 else 3)} for at, row in enumerate(clinic())
+    ]
+    table = write_table(tmp_path / "t.csv", rows)
+    dataset = pack_table(table, tmp_path / "out", "label_column=outcome", "positive=ill")
+    reader = SplitReader(dataset, "train", with_masks=False)
+    everything = np.arange(len(reader))
+    symbols = reader.read(everything).inputs["symbols"]
+    seen = list(evaluation_batches(reader, everything, batch_size=8, rank=0, ranks=1, device=CPU))
+    assert sorted(np.concatenate([numbers for numbers, _ in seen])) == everything.tolist()
+    for numbers, batch in seen:
+        assert np.array_equal(batch["symbols"], symbols[numbers, : batch["symbols"].shape[1]])
+    assert sum(batch["symbols"].numel() for _, batch in seen) < 1.2 * np.count_nonzero(symbols)
 
 
 def test_no_augmentation_changes_nothing():
