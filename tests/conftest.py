@@ -1,8 +1,13 @@
+import signal
+
 import pytest
 
 from pnpscale.data.phantoms import pack_phantoms
 from pnpscale.storage import locate
 from tests.harness import Ranks
+
+# A script's background job ignores Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
