@@ -11,3 +11,7 @@ class Damaged(UserError):
 
 class Diverged(UserError):
     """Training reached a loss that is not finite, on all ranks at once."""
+
+
+class NotConnected(UserError):
+    """The workers could not form their process group."""

@@ -18,13 +18,15 @@ from pnpscale.data.reader import SplitReader, check_shards
 from pnpscale.data.subset import Subset
 from pnpscale.errors import UserError
 from pnpscale.model.architecture import Architecture
-from pnpscale.recipe import recipe_for
-from pnpscale.record import claim_folder
+from pnpscale.model.memory import memory_per_rank
+from pnpscale.recipe import Recipe, recipe_for
+from pnpscale.record import claim_folder, earlier_record, has_results
 from pnpscale.start import Start
 from pnpscale.storage import locate
 
 MAX_INTERVAL = 2000
 PHANTOM_STEPS = 1000
+RECIPE_KEYS = [field.name for field in dataclasses.fields(Recipe)]
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Job:
     peak_rate: float
     steps: int
     batch_size: int
+    warmup: float
     interval: int
     started: float  # when the command began, as time.time()
 
@@ -53,6 +56,10 @@ class Job:
     def finished(self) -> bool:
         return (self.folder / "summary.json").exists()
 
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(self.optimizer, self.peak_rate, self.batch_size, self.steps, self.warmup)
+
     def record(self, config: TrainConfig) -> dict[str, Any]:
         """`config` with what this job has filled in."""
         record: dict[str, Any] = dataclasses.asdict(config) | {"task": self.task}
@@ -60,19 +67,14 @@ class Job:
         if rows := self.start.preprocessing.rows:  # the same cells may be packed as other kinds or lengths
             record["data"]["fingerprint"] += f"-{zlib.crc32(repr(rows).encode()):08x}"
         record["model"]["token_width"] = self.architecture.token_width
-        record["train"] |= {
-            "steps": self.steps,
-            "batch_size": self.batch_size,
-            "optimizer": self.optimizer,
-            "learning_rate": self.peak_rate,
-        }
+        defaults = [key for key in RECIPE_KEYS if record["train"][key] is None]
+        record["train"] |= dataclasses.asdict(self.recipe) | {"defaults": defaults}
         return record
 
     def learning_rate(self, step: int) -> float:
         """Warm-up, stable, decay: groups that are grown late still meet the full rate."""
-        train = self.config.train
-        rising = (step + 1) / max(train.warmup * self.steps, 1)
-        falling = (self.steps - step) / max(train.decay * self.steps, 1)
+        rising = (step + 1) / max(self.warmup * self.steps, 1)
+        falling = (self.steps - step) / max(self.config.train.decay * self.steps, 1)
         return self.peak_rate * min(rising, 1, falling)
 
     def reader(self, split: str, repeats: list[int] | None = None, all_cases: bool = False) -> Subset:
@@ -105,8 +107,13 @@ class Job:
         """The most that one worker passes through the model together."""
         return -(-self.batch_size // (workers * self.config.train.accumulation))
 
-    def views_at_once(self, workers: int) -> int:
-        return math.ceil(self._views * self.samples_at_once(workers))
+    def memory(self, model: Architecture, workers: int, value_bytes: int) -> dict[str, float]:
+        """The estimate for one worker, in bytes by use."""
+        config, views = self.config, math.ceil(self._views * self.samples_at_once(workers))
+        side = self.dataset.preprocessing.size
+        return memory_per_rank(
+            model, config.zero.stage, workers, views, value_bytes, config.train.recompute, side
+        )
 
     def next_validation(self, step: int) -> int:
         return min((step // self.interval + 1) * self.interval, self.steps)
@@ -134,15 +141,16 @@ class Job:
         return [1 if self.task == "segment" else shown[Label.NOT_P] / sum(shown), shown[Label.P] / sum(shown)]
 
     def may_edit(self, step: int) -> bool:
-        train = self.config.train
-        return step < self.steps and train.warmup * self.steps <= step <= (1 - train.decay) * self.steps
+        last = (1 - self.config.train.decay) * self.steps
+        return step < self.steps and self.warmup * self.steps <= step <= last
 
 
 def prepare(config: TrainConfig, started: float) -> Job:
-    job = checked_job(config, run_folder(config, "config.yaml"), started)
+    path = run_folder(config, "config.yaml") / "config.yaml"
+    job = checked_job(config, path, started)
     record = job.record(config)
     record["sen"]["interval"] = job.interval
-    claim_folder(job.folder / "config.yaml", record, results=("checkpoints", "model"))
+    claim_folder(path, record)
     return job
 
 
@@ -158,15 +166,18 @@ def run_folder(config: TrainConfig, record: str) -> UPath:
     return folder
 
 
-def checked_job(config: TrainConfig, folder: UPath, started: float) -> Job:
+def checked_job(config: TrainConfig, record: UPath, started: float) -> Job:
+    """`record` is where the run's settings are kept, or will be."""
+    folder = record.parent
     # Workers run in another directory.
     config.init = config.init and str(locate(config.init))
     config.model.backbone_file = config.model.backbone_file and str(locate(config.model.backbone_file))
     dataset = Dataset.open(config.data.path) if config.data.path else _phantoms(folder / "phantoms")
     task = config.task or dataset.task
-    recipe = recipe_for(config, dataset, Start(config, dataset, task).architecture)
-    steps = recipe.steps if config.data.path or config.train.steps else PHANTOM_STEPS
-    interval = config.sen.interval or min(math.ceil(steps / config.sen.validations), MAX_INTERVAL)
+    recipe = recipe_for(
+        _with_defaults_kept(config, record), dataset, Start(config, dataset, task).architecture
+    )
+    interval = config.sen.interval or min(math.ceil(recipe.steps / config.sen.validations), MAX_INTERVAL)
     job = Job(
         config,
         dataset,
@@ -174,14 +185,26 @@ def checked_job(config: TrainConfig, folder: UPath, started: float) -> Job:
         task,
         recipe.optimizer,
         recipe.learning_rate,
-        steps,
+        recipe.steps,
         recipe.batch_size,
+        recipe.warmup,
         interval,
         started,
     )
     _check_data(job)
     _check_settings(job)
     return job
+
+
+def _with_defaults_kept(config: TrainConfig, record: UPath) -> TrainConfig:
+    """A run ends with the defaults that it began with, whichever release chose them."""
+    earlier = earlier_record(record) if has_results(record.parent) else {}
+    kept: dict[str, Any] = {} if config.data.path else {"steps": PHANTOM_STEPS}
+    kept |= {
+        key: earlier.get(f"train.{key}") for key in earlier.get("train.defaults", RECIPE_KEYS) if earlier
+    }
+    unset = {key: value for key, value in kept.items() if getattr(config.train, key) is None}
+    return dataclasses.replace(config, train=dataclasses.replace(config.train, **unset))
 
 
 def _phantoms(root: UPath) -> Dataset:

@@ -21,6 +21,7 @@ MAY_CHANGE = (
     "train.accumulation",
     "train.recompute",
     "train.log_every",
+    "train.defaults",
     "sen.max_memory",
     "model.backbone_file",
     "wandb.",
@@ -29,21 +30,32 @@ MAY_CHANGE = (
 )
 
 
-def claim_folder(path: UPath, record: dict[str, Any], results: tuple[str, ...]) -> None:
-    """Write the record, unless any of `results` beside it was made with other settings."""
-    if path.exists():
-        try:
-            before = flat(yaml.safe_load(path.read_bytes()))
-        except yaml.YAMLError:
-            before = {}
-        if "data.fingerprint" not in before:
-            raise UserError(f"{path} was not written by pnpscale. Choose another run.dir.")
+def earlier_record(path: UPath) -> dict[str, Any]:
+    """By dotted key, and empty if there is none."""
+    if not path.exists():
+        return {}
+    try:
+        record = flat(yaml.safe_load(path.read_bytes()))
+    except yaml.YAMLError:
+        record = {}
+    if "data.fingerprint" not in record:
+        raise UserError(f"{path} was not written by pnpscale. Choose another run.dir.")
+    return record
+
+
+def has_results(folder: UPath) -> bool:
+    return any((folder / name).exists() for name in ("checkpoints", "model", "trials"))
+
+
+def claim_folder(path: UPath, record: dict[str, Any]) -> None:
+    """Write the record, unless there are results beside it that were made with other settings."""
+    if before := earlier_record(path):
         changes = [
             f"  {key}: {before[key]} → {value}"
             for key, value in flat(record).items()
             if before.get(key, value) != value and not key.startswith(MAY_CHANGE)
         ]
-        if changes and any((path.parent / name).exists() for name in results):
+        if changes and has_results(path.parent):
             advice = f"{path.parent} holds a different run. Choose another run.dir, or undo:"
             raise UserError("\n".join([advice, *changes]))
     if not (path.parent / "summary.json").exists():

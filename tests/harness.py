@@ -1,5 +1,6 @@
 """Real ranks without Ray, and small models and jobs to give them."""
 
+import contextlib
 import json
 import multiprocessing
 import time
@@ -15,6 +16,7 @@ from pnpscale.job import prepare
 from pnpscale.model.architecture import Architecture
 from pnpscale.model.operator import Operator, parameter_shapes
 from pnpscale.sen.budget import starting_architecture
+from tests.pretend_gpu import pretend_gpu
 
 ROLES = ("value", "exp_avg", "exp_avg_sq")
 SMALL = [
@@ -34,13 +36,14 @@ EAGER = [
     "sen.interval=4",
 ]
 SHORT = [*EAGER, "train.steps=7", "sen.interval=2"]  # edits at step 4
-_group = None
+_lifetime = contextlib.ExitStack()
 
 
 class Ranks:
     """Processes that stay in one process group, since importing DeepSpeed takes longer than most tests."""
 
     def __init__(self, count, folder, gpu=None):
+        """`gpu` is a card's number, or "pretend"."""
         context = multiprocessing.get_context("spawn")
         self.pools = [
             ProcessPoolExecutor(1, context, _join, (f"file://{folder}/rendezvous", rank, count, 1, gpu))
@@ -66,10 +69,10 @@ class Ranks:
         return folder
 
 
-def _join(*arguments):
-    global _group
-    _group = joined(*arguments)
-    _group.__enter__()
+def _join(rendezvous, rank, count, threads, gpu):
+    _lifetime.enter_context(joined(rendezvous, rank, count, threads, None if gpu == "pretend" else gpu))
+    if gpu == "pretend":
+        _lifetime.enter_context(pretend_gpu())
 
 
 def _train(job):

@@ -1,11 +1,13 @@
 """What an earlier release stored must keep its meaning. Never regenerate tests/stored; add to it."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 
 import pnpscale
 from pnpscale.data.dataset import Dataset
@@ -15,7 +17,7 @@ from pnpscale.evaluation.held_out import HeldOut
 from pnpscale.evaluation.monitor import GuardState
 from pnpscale.model.bundle import load_bundle
 from pnpscale.storage import locate
-from tests.harness import summary, tensors
+from tests.harness import losses, summary, tensors
 
 STORED = Path(__file__).parent / "stored"
 
@@ -71,3 +73,26 @@ def test_a_stored_checkpoint_holds_the_stored_model(two_ranks, run):
     weights = safetensors.numpy.load_file(STORED / run / "model/weights.safetensors")
     expected = {name: weight for name, weight in weights.items() if not name.startswith("familiarity.")}
     np.testing.assert_equal(two_ranks.run(checkpoint_weights, run)[1], expected)
+
+
+@pytest.mark.slow
+def test_a_stored_run_that_was_stopped_ends_as_it_would_have(one_rank, tmp_path):
+    folder = shutil.copytree(STORED / "3/stopped", tmp_path / "run")
+    small = "model.stem_width=2", "model.token_width=4", "model.depth=1", "train.batch_size=3"
+    one_rank.train(STORED / "1/data", folder, *small, "train.steps=12", "sen.interval=4")
+    assert losses(folder) == pytest.approx(json.loads((folder / "losses.json").read_text()), abs=1e-5)
+
+
+def test_a_callers_rounding_neither_changes_scores_nor_is_changed():
+    model, image = pnpscale.load(STORED / "2/classify"), np.arange(64, dtype=np.uint8).reshape(8, 8)
+    expected, seen = model.predict(image)[0].probability, []
+    model._bundle.model.register_forward_hook(
+        lambda *_: seen.append(torch.backends.cuda.matmul.fp32_precision)
+    )
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu"):
+            assert model.predict(image)[0].probability == expected
+        assert (seen, torch.get_float32_matmul_precision()) == (["ieee"], "medium")
+    finally:
+        torch.set_float32_matmul_precision("highest")

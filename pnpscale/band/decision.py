@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 DECISIONS = ("not-P", "undecided", "P")
+Logits = Any  # an array, or a tensor on any device
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,13 @@ class Band:
     @property
     def limits(self) -> tuple[float, float]:
         return self.epsilon_fp or self.epsilon, self.epsilon_fn or self.epsilon
+
+    def sides(self, logits: Logits) -> tuple[Logits, Logits]:
+        """Which fp32 logits lie below the band, and which above. Near 1 a probability would be too coarse."""
+        edges = np.array([self.lower, self.upper], np.float64)
+        with np.errstate(divide="ignore"):
+            lower, upper = (np.log(edges) - np.log1p(-edges)).astype(np.float32).tolist()
+        return logits < lower, logits > upper
 
     def choose(self, probabilities: ArrayLike, answers: tuple[Any, Any, Any] = DECISIONS) -> np.ndarray:
         """The first, second or third of `answers` for each probability below, in or above the band."""

@@ -24,7 +24,7 @@ from ray.train.v2.api.exceptions import RayTrainError
 
 from pnpscale.cluster.local import private_scratch, restore_home
 from pnpscale.cores import usable_cores
-from pnpscale.errors import UserError
+from pnpscale.errors import NotConnected, UserError
 
 Value = TypeVar("Value")
 
@@ -172,10 +172,14 @@ def in_background(action: Callable[[], Value]) -> Future[Value]:
 def _cause(error: "ray.train.WorkerGroupError") -> BaseException:
     """The failure that came first. The other workers stay blocked in a collective, or fail because of it."""
     failures = list(error.worker_failures.values())
-    if mistakes := [failure for failure in failures if isinstance(failure, UserError)]:
-        return mistakes[0]
-    if any(isinstance(failure, RayTrainError) or _is_from_a_peer(failure) for failure in failures):
+    killed = any(isinstance(failure, RayTrainError) for failure in failures)
+    for failure in failures:
+        if isinstance(failure, UserError) and not (killed and isinstance(failure, NotConnected)):
+            return failure
+    if killed:
         return WorkersLost("A worker was killed or lost its node")
+    if broken := [str(failure).strip() for failure in failures if _is_from_a_peer(failure)]:
+        return WorkersLost(f"A worker was killed or lost its node, or the network failed ({broken[0]})")
     failures[0].add_note(f"\n{error}")  # has the worker's traceback
     return failures[0]
 

@@ -24,6 +24,7 @@ from pnpscale.storage import locate, reaching
 
 Config = TypeVar("Config")
 
+RECORD_ONLY = ("data.fingerprint", "train.defaults")  # in a run's config.yaml, but not settings
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the folder inside the package; a checkout has it beside the package.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -124,7 +125,7 @@ def _with_files(
     for key, value in keys.items():
         if value is None and not (key in fields and NoneType in get_args(fields[key].type)):
             raise UserError(f"{key} has no value in {given['config']}.")
-    kept = {key: value for key, value in keys.items() if value is not None and key != "data.fingerprint"}
+    kept = {key: value for key, value in keys.items() if value is not None and key not in RECORD_ONLY}
     from_file = [text for key, value in kept.items() if key not in given for text in _arguments(key, value)]
     return from_file + [argument for argument in arguments if not argument.startswith("config=")]
 

@@ -49,7 +49,7 @@ class OptimizationConfig:
         None, "Optimizer steps. Default: from the size of the training split.", least=1
     )
     batch_size: int | None = setting(
-        None, "Samples per step over all workers. Default: 64, or 16 to segment.", least=1
+        None, "Samples per step over all workers. Default: 64, or 16 to segment; more if wide.", least=1
     )
     accumulation: int = setting(
         1, "Parts in which each worker takes its share of a batch, to save memory.", least=1
@@ -66,7 +66,12 @@ class OptimizationConfig:
         between=(0, 1),
     )
     weight_decay: float = setting(0.05, "Decoupled weight decay.", least=0)
-    warmup: float = setting(0.03, "Share of the steps over which the learning rate rises.", least=0, most=1)
+    warmup: float | None = setting(
+        None,
+        "Share of the steps over which the learning rate rises. Default: 3%, or up to 10% in a short run.",
+        least=0,
+        most=1,
+    )
     decay: float = setting(
         0.35, "Share of the steps over which it falls to 0. SEN rests then.", least=0, most=1
     )

@@ -1,6 +1,5 @@
 """One rank's share of training and evaluation batches, as tensors on its device."""
 
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,6 +14,7 @@ from pnpscale.data.modalities import augment_rows
 from pnpscale.data.order import share, training_samples
 from pnpscale.data.reader import Arrays, SplitReader
 from pnpscale.data.subset import Subset
+from pnpscale.devices import prefetched, sent, staged
 
 # Tensors with a row per case. Which are there depends on the data:
 #   images    height × width × channels, on the 0-1 scale
@@ -45,7 +45,8 @@ def training_batches(
 
     def view(batch: Batch, side: int, random: np.random.Generator) -> Batch:
         def draws(count: int) -> Tensor:
-            return _move(random.uniform(-1, 1, (batch_size, count)).astype(np.float32)[slots], device)
+            own = torch.from_numpy(random.uniform(-1, 1, (batch_size, count)).astype(np.float32)[slots])
+            return own.to(device, non_blocking=True)
 
         changed = dict(batch)
         if "images" in batch:
@@ -56,13 +57,13 @@ def training_batches(
             changed = augment_rows(changed, rows, draws, augmentation, len(reader))
         return changed
 
-    for step, arrays in zip(steps, reader.stream(samples), strict=True):
-        batch, random = _tensors(arrays, device), np.random.default_rng([seed, step, 1])
+    for step, batch in zip(steps, prefetched(map(_members, reader.stream(samples)), device), strict=True):
+        random = np.random.default_rng([seed, step, 1])
         if crops is None:
             yield view(batch, size, random)
             continue
         views = [view(batch, size, random) for _ in range(VIEWS)]
-        stacked = {name: torch.stack([each[name] for each in views], 1) for name in arrays.inputs}
+        stacked = {name: torch.stack([each[name] for each in views], 1) for name in batch if name != "labels"}
         if small := [view(batch, size // 2, random)["images"] for _ in range(crops)]:
             stacked["crops"] = torch.stack(small, 1)
         yield stacked
@@ -86,35 +87,29 @@ def evaluation_batches(
     mine = samples[share(len(samples), rank, ranks)]
     if reader.preprocessing.sorts_by_length:
         mine = mine[np.lexsort((reader.index["row"]["size"][mine], np.arange(len(mine)) // SORTED_AT_ONCE))]
-    batches, to_read = itertools.tee(mine[share(len(mine), batch, count)] for batch in range(count))
-    for numbers, arrays in zip(
-        batches, reader.stream(n if len(n) else samples[:1] for n in to_read), strict=True
-    ):
-        batch = on_unit_scale(_tensors(arrays, device))
-        yield (
-            numbers,
-            batch if len(numbers) else batch | {"labels": torch.full_like(batch["labels"], Label.IGNORE)},
-        )
+    batches = [mine[share(len(mine), batch, count)] for batch in range(count)]
+    arrays = reader.stream(numbers if len(numbers) else samples[:1] for numbers in batches)
+    for numbers, batch in zip(batches, prefetched(map(_members, arrays), device), strict=True):
+        if not len(numbers):
+            batch["labels"] = torch.full_like(batch["labels"], Label.IGNORE)
+        yield numbers, on_unit_scale(batch)
 
 
 def as_batch(inputs: dict[str, np.ndarray], device: torch.device) -> Batch:
-    """Without the padding that all of the cases have."""
-    if "symbols" in inputs:
-        used = np.flatnonzero(inputs["symbols"].any(0)).max(initial=0) + 1
-        inputs = inputs | {name: inputs[name][:, :used].copy() for name in ("symbols", "values")}
-    return {name: _move(array, device) for name, array in inputs.items()}
+    return sent(staged(_trimmed(inputs), device), device)
 
 
 def on_unit_scale(batch: Batch) -> Batch:
     return batch | ({"images": batch["images"] / 255} if "images" in batch else {})
 
 
-def _tensors(arrays: Arrays, device: torch.device) -> Batch:
-    return as_batch(
-        arrays.inputs | {"labels": arrays.labels if arrays.masks is None else arrays.masks}, device
-    )
+def _members(arrays: Arrays) -> dict[str, np.ndarray]:
+    return _trimmed(arrays.inputs) | {"labels": arrays.labels if arrays.masks is None else arrays.masks}
 
 
-def _move(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+def _trimmed(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Without the padding that all of the cases have."""
+    if "symbols" not in inputs:
+        return inputs
+    used = np.flatnonzero(inputs["symbols"].any(0)).max(initial=0) + 1
+    return inputs | {name: inputs[name][:, :used].copy() for name in ("symbols", "values")}

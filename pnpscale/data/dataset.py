@@ -142,12 +142,10 @@ class Dataset:
 
     def sources(self, split: str) -> list[str]:
         """What each sample of a split was packed from. Generated data has only their numbers."""
-        path = self.root / self.folder / "samples.csv"
-        rows = csv.DictReader(io.StringIO(path.read_text("utf-8"), newline="")) if path.exists() else ()
-        names, count = (
-            [row["source"] for row in rows if row.get("split") == split],
-            self.splits[split].samples,
-        )
+        path, count, names = self.root / self.folder / "samples.csv", self.splits[split].samples, []
+        if path.exists():
+            with path.open(encoding="utf-8", newline="") as file:
+                names = [row["source"] for row in csv.DictReader(file) if row.get("split") == split]
         return names if len(names) == count else [f"{split} {number}" for number in range(count)]
 
 

@@ -1,5 +1,6 @@
-"""Sample numbers to arrays, read a run at a time and checked against the index."""
+"""Sample numbers to arrays, checked against the index. Neighbours that are due soon share a read."""
 
+import itertools
 import json
 import math
 import os
@@ -25,11 +26,13 @@ from pnpscale.storage import is_local, reaching, read_bytes
 
 CACHE_BYTES = 512 * 2**20
 DISK_CACHE_BYTES = 16 * 2**30
-_LARGE_SAMPLE = 256 * 2**10  # worth a read of its own; a run of them per lane would not fit the cache
-_LONGEST_GAP = 128 * 2**10  # between samples in one read; foreign shards hold other splits' samples there
+_LARGE_SAMPLE = 256 * 2**10  # worth a read of its own; a run of them per lane would not fit in memory
+_SPARE = 0.25  # the unwanted bytes that may be read to save requests, as a share of the wanted ones
+_CASE_OVERHEAD = 256  # Python's bytes for each cached case
 _CONNECTIONS = 10  # botocore's pool
 
-Runs = dict[int, Future[np.ndarray]]
+Cases = dict[int, np.ndarray]  # by sample number; each has a field per input
+Reads = dict[int, Future[Cases]]  # by sample number, the read that brings it
 
 
 @dataclass(frozen=True)
@@ -81,11 +84,11 @@ class SplitReader:
         masks = [("masks", "u1", (self.preprocessing.size,) * 2)] if with_masks else []
         self._layout = np.dtype([*input_layout(self.preprocessing), *masks])
         self._run = RUN if self._layout.itemsize < _LARGE_SAMPLE else 1
-        self._cache: OrderedDict[int, Future[np.ndarray]] = OrderedDict()
+        self._cache: OrderedDict[int, np.ndarray] = OrderedDict()
         self._cache_lock = threading.Lock()
-        self._cached_runs = CACHE_BYTES // (self._run * self._layout.itemsize)
+        self._most_cached = CACHE_BYTES // (self._layout.itemsize + _CASE_OVERHEAD)
         slow = dataset.foreign or not all(map(is_local, self._paths))
-        self._disk = _DiskCache(self._run * self._layout.itemsize) if slow else None
+        self._disk = _DiskCache(self._layout.itemsize) if slow else None
         self._threads = ThreadPoolExecutor(_CONNECTIONS if slow else 1)
         self._batches_ahead = 8 if slow else 2
 
@@ -96,81 +99,96 @@ class SplitReader:
         return self._dataset.sources(self._split)
 
     def read(self, samples: np.ndarray) -> Arrays:
-        return self._gather(samples, self._request(samples))
+        return next(self.stream([samples]))
 
     def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Arrays]:
         """`read` of each batch, in order, with the next few under way."""
-        ahead: deque[tuple[np.ndarray, Runs]] = deque()
-        for samples in batches:
-            ahead.append((samples, self._request(samples)))
-            if len(ahead) > self._batches_ahead:
-                yield self._gather(*ahead.popleft())
-        while ahead:
-            yield self._gather(*ahead.popleft())
-
-    def _request(self, samples: np.ndarray) -> Runs:
-        runs = {}
-        with self._cache_lock:
-            for run in dict.fromkeys((samples // self._run).tolist()):
-                runs[run] = (
-                    self._cache.pop(run) if run in self._cache else self._threads.submit(self._load, run)
-                )
-            self._cache.update(runs)
-            # Each lane's current run stays, whatever the budget, or it would be read once per sample.
-            while len(self._cache) > max(self._cached_runs, len(samples)):
-                self._cache.popitem(last=False)
-        return runs
-
-    def _gather(self, samples: np.ndarray, runs: Runs) -> Arrays:
+        batches, reads = iter(batches), Reads()
+        soon = deque(itertools.islice(batches, RUN))  # a lane takes as many steps to use up a run
+        requested: deque[tuple[np.ndarray, Cases, Reads]] = deque()
         try:
-            loaded = {run: future.result() for run, future in runs.items()}
-        except BaseException:
+            while soon or requested:
+                while soon and len(requested) <= self._batches_ahead:
+                    requested.append((soon[0], *self._request(soon, reads)))
+                    soon.popleft()
+                    soon.extend(itertools.islice(batches, 1))
+                samples, cases, awaited = requested.popleft()
+                for sample, read in awaited.items():
+                    cases[sample] = read.result()[sample]
+                    reads.pop(sample, None)
+                yield self._gather(samples, cases)
+        finally:
             # Reads in the queue would each wait for a dead store, and the process would wait for them.
-            with self._cache_lock:
-                for future in [*runs.values(), *self._cache.values()]:
-                    future.cancel()
-                self._cache.clear()
-            raise
+            for read in reads.values():
+                read.cancel()
+
+    def _request(self, soon: deque[np.ndarray], reads: Reads) -> tuple[Cases, Reads]:
+        """The first batch's cached cases, and the reads of its others. New reads are added to `reads`."""
+        samples = soon[0].tolist()
+        with self._cache_lock:
+            cached = {sample: self._cache[sample] for sample in samples if sample in self._cache}
+            if runs := [each // self._run for each in samples if each not in cached and each not in reads]:
+                due = np.concatenate(soon)
+                neighbours = np.unique(due[np.isin(due // self._run, runs)]).tolist()
+                lacking = [each for each in neighbours if each not in self._cache and each not in reads]
+                for _, together in itertools.groupby(lacking, lambda sample: sample // self._run):
+                    wanted = list(together)
+                    reads |= dict.fromkeys(wanted, self._threads.submit(self._load, wanted))
+        return cached, {sample: reads[sample] for sample in samples if sample not in cached}
+
+    def _gather(self, samples: np.ndarray, cases: Cases) -> Arrays:
+        with self._cache_lock:
+            for sample, case in cases.items():
+                self._cache[sample] = case
+                self._cache.move_to_end(sample)
+            while len(self._cache) > self._most_cached:
+                self._cache.popitem(last=False)
         members = {}
         for name in self._layout.names or ():
             members[name] = np.empty((len(samples), *self._layout[name].shape), self._layout[name].base)
             for slot, sample in enumerate(samples.tolist()):
-                members[name][slot] = loaded[sample // self._run][name][sample % self._run]
+                members[name][slot] = cases[sample][name]
         masks = members.pop("masks", None)
         return Arrays(members, self.index["label"][samples], masks)
 
-    def _load(self, run: int) -> np.ndarray:
-        if self._disk and (content := self._disk.get(run)):
-            return np.frombuffer(content, self._layout)
-        rows = self.index[run * self._run : (run + 1) * self._run]
-        decoded = np.zeros(self._run, self._layout)
-        names, encoding = self._layout.names or (), self.preprocessing.rows
-        for place, record in enumerate(self._records(rows)):
-            for name in {"images", "masks"}.intersection(names):
-                offset, size = rows[name.removesuffix("s")][place].tolist()
-                if size:
-                    decoded[name][place] = self._decode(name, record[offset : offset + size])
-            if encoding:
-                offset, size = rows["row"][place].tolist()
-                cells = json.loads(bytes(record[offset : offset + size]))
-                decoded["symbols"][place], decoded["values"][place], _ = encoding.encode(cells)
+    def _load(self, samples: list[int]) -> Cases:
+        on_disk = {sample: self._disk.get(sample) for sample in samples} if self._disk else {}
+        cases = {sample: np.ndarray((), self._layout, kept) for sample, kept in on_disk.items() if kept}
+        if lacking := [sample for sample in samples if sample not in cases]:
+            rows = self.index[lacking]
+            for sample, row, record in zip(lacking, rows, self._records(rows), strict=True):
+                cases[sample] = self._case(row, record)
+                if self._disk:
+                    self._disk.put(sample, cases[sample].tobytes())
+        return cases
+
+    def _case(self, row: np.void, record: memoryview) -> np.ndarray:
+        case, names = np.zeros((), self._layout), self._layout.names or ()
+        for name in {"images", "masks"}.intersection(names):
+            offset, size = row[name.removesuffix("s")].tolist()
+            if size:
+                case[name] = self._decode(name, record[offset : offset + size])
+        if encoding := self.preprocessing.rows:
+            offset, size = row["row"].tolist()
+            cells = json.loads(bytes(record[offset : offset + size]))
+            case["symbols"], case["values"], _ = encoding.encode(cells)
         if "pictured" in names:
-            decoded["pictured"][: len(rows)] = rows["image"]["size"] > 0
-        if self._disk:
-            self._disk.put(run, decoded.tobytes())
-        return decoded
+            case["pictured"] = row["image"]["size"] > 0
+        return case
 
     def _records(self, rows: np.ndarray) -> Iterator[memoryview]:
         starts = rows["record"]["offset"].astype(np.int64)
         ends = starts + rows["record"]["size"]
-        apart = (rows["shard"][1:] != rows["shard"][:-1]) | (starts[1:] - ends[:-1] > _LONGEST_GAP)
-        for places in np.split(np.arange(len(rows)), np.flatnonzero(apart) + 1):
-            path, start = self._paths[rows["shard"][places[0]]], int(starts[places[0]])
+        gaps = np.where(rows["shard"][1:] == rows["shard"][:-1], starts[1:] - ends[:-1], np.inf)
+        shortest_first = np.argsort(gaps)
+        apart = shortest_first[gaps[shortest_first].cumsum() > _SPARE * (ends - starts).sum()]
+        for first, last in itertools.pairwise([0, *sorted(apart + 1), len(rows)]):
+            path, start = self._paths[rows["shard"][first]], int(starts[first])
             try:
-                content = memoryview(read_bytes(path, start, int(ends[places[-1]])))
+                content = memoryview(read_bytes(path, start, int(ends[last - 1])))
             except OSError as error:
                 raise UserError(f"Shard {path} cannot be read: {error}") from None
-            for offset, size, crc32 in rows["record"][places].tolist():
+            for offset, size, crc32 in rows["record"][first:last].tolist():
                 record = content[offset - start : offset - start + size]
                 if zlib.crc32(record) != crc32:
                     raise UserError(
@@ -188,23 +206,23 @@ class SplitReader:
 
 
 class _DiskCache:
-    """The first runs that fit, in a nameless file. Epochs are shuffled, so eviction would gain nothing."""
+    """The first cases that fit, in a nameless file. Epochs are shuffled, so eviction would gain nothing."""
 
-    def __init__(self, run_bytes: int) -> None:
-        self._file, self._run_bytes = tempfile.TemporaryFile(), run_bytes  # noqa: SIM115
+    def __init__(self, case_bytes: int) -> None:
+        self._file, self._case_bytes = tempfile.TemporaryFile(), case_bytes  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         # Each rank of a node has a cache of its own.
-        self._slots = min(DISK_CACHE_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 16) // run_bytes
+        self._slots = min(DISK_CACHE_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 16) // case_bytes
         self._offsets: dict[int, int] = {}
         self._lock = threading.Lock()
 
-    def get(self, run: int) -> bytes | None:
-        offset = self._offsets.get(run)
-        return None if offset is None else os.pread(self._file.fileno(), self._run_bytes, offset)
+    def get(self, sample: int) -> bytes | None:
+        offset = self._offsets.get(sample)
+        return None if offset is None else os.pread(self._file.fileno(), self._case_bytes, offset)
 
-    def put(self, run: int, content: bytes) -> None:
+    def put(self, sample: int, content: bytes) -> None:
         with self._lock:
-            if run not in self._offsets and len(self._offsets) < self._slots:
-                offset = len(self._offsets) * self._run_bytes
+            if sample not in self._offsets and len(self._offsets) < self._slots:
+                offset = len(self._offsets) * self._case_bytes
                 if os.pwrite(self._file.fileno(), content, offset) == len(content):
-                    self._offsets[run] = offset
+                    self._offsets[sample] = offset

@@ -14,7 +14,9 @@ Fragment = tuple[int, Tensor] | None  # where in the flattened tensor this rank'
 
 
 def assembled(
-    shapes: Mapping[str, torch.Size], fragment: Callable[[str, str], Fragment]
+    shapes: Mapping[str, torch.Size],
+    fragment: Callable[[str, str], Fragment],
+    dtype: torch.dtype = torch.float32,
 ) -> Callable[[str, str], Tensor]:
     """A snapshot's `read`. It holds one convoy per role at a time."""
     convoys: list[dict[str, int]] = [{}]
@@ -27,7 +29,7 @@ def assembled(
 
     def fetch(number: int, role: str) -> dict[str, Tensor]:
         sizes = convoys[number]
-        flat = torch.zeros(sum(sizes.values()), device=ranks.device())
+        flat = torch.zeros(sum(sizes.values()), dtype=dtype, device=ranks.device())
         tensors = dict(zip(sizes, flat.split(list(sizes.values())), strict=True))
         for name, tensor in tensors.items():
             if own := fragment(name, role):

@@ -8,16 +8,16 @@ import psutil
 import torch
 
 from pnpscale import ranks
+from pnpscale.devices import CPU, gpu_memory
 from pnpscale.job import Job
 from pnpscale.model.architecture import Architecture
-from pnpscale.model.memory import GIB, memory_per_rank
+from pnpscale.model.memory import GIB
 
 USABLE = 0.85  # of the memory; the rest is for the runtime and for fragmentation
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    torch.backends.cudnn.allow_tf32 = False  # fp32 is to mean the same on a GPU as where the model is used
     if precision == "auto":
         precision = "bf16" if _has_bf16(device) else "fp32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
@@ -34,15 +34,12 @@ def memory_check(job: Job, dtype: torch.dtype) -> Callable[[Architecture], bool]
     """Whether a model fits on every rank. It goes by all memory, not the free, so that a resume agrees."""
     config = job.config
     limit = config.sen.max_memory * GIB if config.sen.max_memory else USABLE * min(ranks.gather(_memory()))
-    layout = config.zero.stage, ranks.count(), job.views_at_once(ranks.count()), dtype.itemsize
-    return lambda architecture: (
-        sum(memory_per_rank(architecture, *layout, config.train.recompute).values()) <= limit
-    )
+    return lambda model: sum(job.memory(model, ranks.count(), dtype.itemsize).values()) <= limit
 
 
 def _memory() -> float:
-    if ranks.device().type == "cuda":
-        return torch.cuda.get_device_properties(ranks.device()).total_memory
+    if ranks.device() != CPU:
+        return gpu_memory(ranks.device())
     texts = [path.read_text().strip() for path in map(Path, CONTAINER_LIMITS) if path.exists()]
     machine = min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())])
     return machine / ranks.gather(socket.gethostname()).count(socket.gethostname())

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from pnpscale import ranks
+from pnpscale.devices import full_precision
 from pnpscale.engine import checkpoints
 from pnpscale.engine.failures import explained
 from pnpscale.engine.feed import batches, starting_snapshot
@@ -39,7 +41,7 @@ PULSE_STEPS = 10  # between the moments at which the ranks compare notes
 def train(job: Job, stop_requested: Callable[[], bool] = lambda: False) -> None:
     """Once `stop_requested` is true on any rank, all write a checkpoint and return."""
     gc.freeze()  # DeepSpeed collects garbage at each rebuild, and would walk all that the imports made
-    with explained(job), contextlib.closing(Run(job, stop_requested)) as run:
+    with explained(job), full_precision(), contextlib.closing(Run(job, stop_requested)) as run:
         while not (run.done or run.stopping):
             until = job.next_validation(run.engine.step)
             run.take_steps(until)
@@ -64,7 +66,10 @@ class Run:
         )
         self.objective = _objective(job, snapshot.step, state.get("objective", {}))
         self.engine = Engine(snapshot, job.config, dtype, job.optimizer)
-        self.reader = job.reader("train", job.repeats, all_cases=job.task == "pretrain")
+        reader = job.reader("train", job.repeats, all_cases=job.task == "pretrain")
+        self._batches = batches(
+            job, reader, range(snapshot.step, job.steps), dtype
+        )  # read ahead of barriers too
         self.monitor = None
         if isinstance(self.objective, SelfSupervised):
             self.monitor = monitor_of(job, self.objective, lambda: self.engine, state.get("guard", {}))
@@ -89,7 +94,7 @@ class Run:
         """Returns sooner when a checkpoint is due."""
         job, engine = self.job, self.engine
         flops = job.step_flops(engine.architecture)
-        for batch in batches(job, self.reader, range(engine.step, until), engine.dtype):
+        for batch in itertools.islice(self._batches, until - engine.step):
             pieces = (tensor.tensor_split(self.config.train.accumulation) for tensor in batch.values())
             parts = [dict(zip(batch, tensors, strict=True)) for tensors in zip(*pieces, strict=True)]
             rate = job.learning_rate(engine.step)
@@ -183,9 +188,11 @@ class Run:
             return
         if self.engine.dtype != torch.float32:  # the band must fit the scores that predict will give
             self._rebuild(checkpoints.spread(self.engine.snapshot()), torch.float32)
+        self.tracker.conclude(write_results(self.job, self.engine, self.totals, self._census))
+
+    def _census(self) -> dict[str, Any]:
         self._utilities()
-        layers = self.manager.census(self.engine.architecture)
-        self.tracker.conclude(write_results(self.job, self.engine, self.totals, layers))
+        return self.manager.census(self.engine.architecture)
 
     def _finish_pretraining(self, monitor: Monitor) -> dict[str, Any]:
         steps, layers = self.engine.step, self.manager.census(self.engine.architecture)
@@ -197,6 +204,7 @@ class Run:
         return write_pretrained(self.job, self.engine, monitor, self.totals, layers, steps)
 
     def close(self) -> None:
+        self._batches = iter(())  # which ends its thread, and frees its cache
         self.saver.close()
         self.tracker.close()
 

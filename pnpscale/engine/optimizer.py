@@ -83,13 +83,13 @@ class ShardOptimizer(torch.optim.Optimizer):
 
     def _batches(self, parts: Mapping[str, tuple[int, Tensor]]) -> Iterator[tuple[list[str], Tensor]]:
         """The whole matrices of which this rank has a part, stacked by shape."""
-        read = assembled(self._split, lambda name, _: parts.get(name))
+        read = assembled(self._split, lambda name, _: parts.get(name), self._dtype)
         gathered = ((name, read(name, "")) for name in self._split)  # all ranks take part
         shared: Iterable[tuple[str, Tensor]] = (each for each in gathered if each[0] in parts)
         if len(self._split) < ranks.count():  # few enough to hold, so that no rank waits while another works
             shared = list(shared)
         for name, matrix in shared:
-            yield [name], matrix.to(self._dtype).view(1, len(matrix), -1)
+            yield [name], matrix.view(1, len(matrix), -1)
         for shape, names in self._alike.items():
             yield names, torch.stack([parts[name][1] for name in names]).view(-1, *shape)
 

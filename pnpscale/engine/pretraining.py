@@ -53,6 +53,7 @@ def write_pretrained(
 ) -> dict[str, Any]:
     """`engine` holds the best checkpoint, of a run that took `steps`. Returns the summary."""
     assert engine.dtype == torch.float32
+    save_model(job, engine, None, None)
     summary = summary_of(job, engine, totals) | dataclasses.asdict(monitor.state)
     summary |= {"steps": steps, "best_step": engine.step, "val": monitor.geometry(engine.model), "test": None}
     if job.config.run.report:
@@ -60,7 +61,6 @@ def write_pretrained(
         points = feature_map(monitor.cases, engine.model, names)
         if ranks.rank() == 0:
             write_json(job.folder / "report" / "assessment.json", {"features": points, "examples": {}})
-    save_model(job, engine, None, None)
     if ranks.rank() == 0:
         write_json(job.folder / "summary.json", summary | {"layers": layers})
     return summary

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch import distributed
 
+from pnpscale.errors import NotConnected
+
 
 @contextlib.contextmanager
 def joined(rendezvous: str, rank: int, ranks: int, threads: int, gpu: int | None) -> Iterator[None]:
@@ -23,9 +25,17 @@ def joined(rendezvous: str, rank: int, ranks: int, threads: int, gpu: int | None
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     torch.set_num_threads(threads)
     reuse_freed_memory()
-    if gpu is not None:
-        torch.cuda.set_device(gpu)
-    distributed.init_process_group("gloo" if gpu is None else "nccl", rendezvous, rank=rank, world_size=ranks)
+    backend = "gloo" if gpu is None else "nccl"
+    try:
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+        distributed.init_process_group(backend, rendezvous, rank=rank, world_size=ranks)
+        distributed.all_reduce(
+            torch.zeros(1, device="cpu" if gpu is None else "cuda")
+        )  # NCCL connects only now
+    except (RuntimeError, ValueError) as error:
+        advice = "" if gpu is None else "\nWith NCCL_DEBUG=INFO set, train.log tells more."
+        raise NotConnected(f"The workers could not connect through {backend}: {error}{advice}") from None
     yield
     # Not after an error: the other ranks would fail too, and their errors would hide the real one.
     distributed.barrier()

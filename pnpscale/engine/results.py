@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -12,6 +13,7 @@ import pnpscale
 from pnpscale import ranks
 from pnpscale.band import Band
 from pnpscale.band.certificate import certify_classes
+from pnpscale.engine.hardware import choose_dtype
 from pnpscale.engine.zero import Engine
 from pnpscale.evaluation.assessment import assess, metrics_of
 from pnpscale.evaluation.curves import price_of_limits
@@ -34,9 +36,9 @@ class Totals:
 
 
 def held_out(job: Job, split: str, all_cases: bool = False) -> HeldOut:
-    return HeldOut(
-        {split: job.reader(split, all_cases=all_cases)}, job.task, job.samples_at_once(ranks.count())
-    )
+    readers = {split: job.reader(split, all_cases=all_cases)}
+    value_bytes = choose_dtype(job.config.precision, ranks.device()).itemsize
+    return HeldOut(readers, job.task, job.samples_at_once(ranks.count()), value_bytes)
 
 
 def summary_of(job: Job, engine: Engine, totals: Totals) -> dict[str, Any]:
@@ -45,13 +47,17 @@ def summary_of(job: Job, engine: Engine, totals: Totals) -> dict[str, Any]:
     return {"task": job.task, "steps": job.steps, **dataclasses.asdict(totals), **size}
 
 
-def write_results(job: Job, engine: Engine, totals: Totals, layers: dict[str, Any]) -> dict[str, Any]:
-    """Returns the summary."""
+def write_results(
+    job: Job, engine: Engine, totals: Totals, census: Callable[[], dict[str, Any]]
+) -> dict[str, Any]:
+    """Returns the summary. The model is saved before any pass that it does not need."""
     config, model = job.config, engine.model
     splits = {name: held_out(job, name) for name in job.dataset.splits}
     calibration = splits["calibration"].score(model, with_bins=True, joint=config.band.rule == "joint").units
     band = certify_classes(calibration, config.band)
     familiarity = Familiarity.fit(*(splits[name].traits(model, CASES) for name in ("train", "val")))
+    save_model(job, engine, band, familiarity)
+    layers = census()
     judged = {
         name: splits[name].judge(model, band, familiarity) for name in ("val", "test") if len(splits[name])
     }
@@ -66,7 +72,6 @@ def write_results(job: Job, engine: Engine, totals: Totals, layers: dict[str, An
             layers[name]["groups"]["feeds_band"] = response.implies_p.tolist()
         if ranks.rank() == 0:
             write_json(job.folder / "report" / "assessment.json", assessment)
-    save_model(job, engine, band, familiarity)
     if ranks.rank() == 0:
         errors = io.BytesIO()
         np.savez(

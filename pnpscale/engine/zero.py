@@ -18,6 +18,7 @@ from pnpscale.data.batches import Batch
 from pnpscale.engine.assembly import Fragment, assembled
 from pnpscale.engine.optimizer import ShardOptimizer, muon_matrices
 from pnpscale.engine.teacher import Teacher
+from pnpscale.model.memory import LARGEST_BUCKET, bucket_elements
 from pnpscale.model.operator import Operator, parameter_shapes
 from pnpscale.model.snapshot import MOMENTS, Snapshot, roles
 from pnpscale.objectives.objective import Objective
@@ -27,15 +28,14 @@ deepspeed.ops.__compatible_ops__ = {}
 # Its own Muon, which it imports though it is not used here, would take a second to import torch's compiler.
 compiler.compile = lambda: compiler.dummy_decorator
 
-BUCKET = 2**24  # elements per collective. DeepSpeed's default allocates 2 GB, whatever the model's size.
-
 
 class Engine:
     def __init__(self, snapshot: Snapshot, config: TrainConfig, dtype: torch.dtype, optimizer: str) -> None:
         self.architecture, self.step, self.dtype = snapshot.architecture, snapshot.step, dtype
         self.model = Operator(snapshot.architecture, config.train.recompute)
         self._parameters = dict(self.model.named_parameters())
-        self._stage = config.zero.stage
+        settings = _settings(config, dtype, bucket_elements(snapshot.architecture))
+        self._stage = settings["zero_optimization"]["stage"]
         self._frozen: dict[str, Tensor] = {}  # this rank's share, in fp32, since DeepSpeed keeps no such copy
         # The setters below change only the fp32 master copy, so the module needs its weights first.
         for number, (name, parameter) in enumerate(self._parameters.items()):
@@ -43,12 +43,15 @@ class Engine:
             parameter.data = value.to("cpu", dtype, copy=True)
             if not parameter.requires_grad and number % ranks.count() == ranks.rank():
                 self._frozen[name] = value.to("cpu", copy=True)
+        for buffer in self.model.buffers():  # a backbone's constants, which DeepSpeed would leave as they are
+            buffer.data = buffer.to(ranks.device(), dtype if buffer.is_floating_point() else buffer.dtype)
         self.teacher = Teacher(snapshot, dtype) if "teacher" in roles(self.architecture) else None
-        settings = _settings(config, dtype, min(BUCKET, snapshot.architecture.parameters))
         if self._stage == 3:  # partitions one tensor at a time, where initialize would move all to the GPU
             deepspeed.zero.Init(module=self.model, config_dict_or_path=settings, dtype=dtype)
         # One parameter group: stages 1 and 2 link only the first group's moments.
-        learning = (each for each in self._parameters.values() if each.requires_grad)
+        learning = [each for each in self._parameters.values() if each.requires_grad]
+        if self._stage == 3:  # has no `parameter_alignment`, and a lone rank computes on its flat tensor
+            learning.sort(key=lambda each: vars(each)["ds_numel"] % 8 > 0)
         own = ShardOptimizer(learning, config.train.weight_decay, dtype)
         self._engine, self._optimizer, _, _ = deepspeed.initialize(
             model=self.model, optimizer=own, config=settings
@@ -146,20 +149,30 @@ class Engine:
 
 
 def _settings(config: TrainConfig, dtype: torch.dtype, bucket: int) -> dict[str, Any]:
+    bf16, shared, accumulates = dtype == torch.bfloat16, ranks.count() > 1, config.train.accumulation > 1
+    # Asked to accumulate in fp32, stage 1 turns into another optimizer, which is not ZeRO's.
+    stage = max(config.zero.stage, 2) if bf16 and accumulates else config.zero.stage
     return {
         "train_micro_batch_size_per_gpu": 1,  # used only for DeepSpeed's throughput log
+        "timers": {"throughput": {"enabled": False}},  # which would wait for the GPU twice in each part
         "gradient_accumulation_steps": config.train.accumulation,
         "zero_allow_untested_optimizer": True,
         "gradient_clipping": 0.0,  # the optimizer sees to that, and to overflows
-        "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": False},
+        "bf16": {"enabled": bf16, "check_grad_overflow": False},
+        "data_types": {"grad_accum_dtype": "fp32" if accumulates else None},
+        "communication_data_type": "fp32" if shared else None,
         "zero_optimization": {
-            "stage": config.zero.stage,
-            "compute_grad_norm": config.zero.stage == 3,  # where it cannot be turned off
+            "stage": stage,
+            "parameter_alignment": stage < 3,  # fast matrix kernels need multiples of 16 bytes
+            "overlap_comm": shared,  # at the price of one wait for the GPU, as the backward pass ends
+            "compute_grad_norm": stage == 3,  # where it cannot be turned off
             "sub_group_size": 2**62,  # one flat tensor
             "reduce_bucket_size": bucket,
-            "allgather_bucket_size": BUCKET,
-            "stage3_prefetch_bucket_size": bucket,
-            "stage3_max_reuse_distance": BUCKET,
-            "stage3_max_live_parameters": 4 * BUCKET,
+            "allgather_bucket_size": LARGEST_BUCKET,
+            # All in proportion, so that a small model is released and prefetched as a large one is.
+            "stage3_param_persistence_threshold": bucket // 256,
+            "stage3_prefetch_bucket_size": bucket // 8,
+            "stage3_max_reuse_distance": bucket // 8,
+            "stage3_max_live_parameters": bucket,
         },
     }

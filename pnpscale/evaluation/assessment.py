@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pnpscale import ranks
 from pnpscale.band import Band
 from pnpscale.band.metrics import auc, auc_estimate, contradicted, decision_estimates, share
 from pnpscale.data.dataset import Label
@@ -95,6 +96,8 @@ def _examples(cases: HeldOut, judged: Judged, model: Operator, band: Band) -> di
         for kind, weights in ranked.items()
     }
     shown = cases.inspect(model, np.unique(np.array([*chosen["errors"], *chosen["undecided"]], int)))
+    if ranks.rank():  # only the first writes the report, and the names are slow to read
+        return {}
     sources = cases.sources()
 
     def example(number: int) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import torch
 from upath import UPath
 
 from pnpscale.band import Band
@@ -10,12 +11,13 @@ from pnpscale.config.deploy import CalibrateConfig, EvaluateConfig
 from pnpscale.data.dataset import SPLITS, Dataset, Label
 from pnpscale.data.items import some
 from pnpscale.data.reader import SplitReader, check_shards
+from pnpscale.devices import full_precision
 from pnpscale.errors import UserError
 from pnpscale.evaluation.assessment import assess
 from pnpscale.evaluation.held_out import HeldOut, Judged
 from pnpscale.model.bundle import Bundle, load_bundle, save_bundle
 from pnpscale.model.familiarity import CASES
-from pnpscale.model.predictor import batch_size, full_precision, reason
+from pnpscale.model.predictor import batch_size, reason
 from pnpscale.report.words import guarantee, labelled, metric_lines, thresholds
 from pnpscale.storage import locate, write_csv, write_json
 
@@ -26,7 +28,7 @@ def evaluate(config: EvaluateConfig) -> None:
     bundle, out = load_bundle(locate(config.model), config.device), locate(config.out)
     _refuse_to_overwrite(out, ("report.html", "report", "cases.csv"), unless="metrics.json")
     (dataset, cases), band = _cases(bundle, config), bundle.band
-    with full_precision():
+    with torch.no_grad(), full_precision():
         judged = cases.judge(bundle.model, band, bundle.familiarity)
         assessment = assess(cases, judged, bundle.model, band, bundle.familiarity, dataset.positive)
     write_json(out / "metrics.json", assessment["metrics"] | {"band": assessment["band"]})
@@ -56,7 +58,7 @@ def calibrate(config: CalibrateConfig) -> None:
         raise UserError(
             f"The {seen} split took part in training, so it certifies nothing. Use split=calibration."
         )
-    with full_precision():
+    with torch.no_grad(), full_precision():
         scores = cases.score(bundle.model, with_bins=True, joint=config.band.rule == "joint")
         familiarity = bundle.familiarity
         if familiarity and dataset.fingerprint != bundle.description.provenance.get("data"):
@@ -106,7 +108,7 @@ def _cases(bundle: Bundle, config: EvaluateConfig | CalibrateConfig) -> tuple[Da
     if dataset.positive != (trained := bundle.description.provenance.get("positive", dataset.positive)):
         print(f"P is {dataset.positive} in these cases, and was {trained} in training.")
     readers = {split: SplitReader(dataset, split, task == "segment", wanted) for split in splits}
-    return dataset, HeldOut(readers, task, batch_size(wanted))
+    return dataset, HeldOut(readers, task, batch_size(bundle))
 
 
 def _trained_on(bundle: Bundle, dataset: Dataset, cases: HeldOut) -> str | None:

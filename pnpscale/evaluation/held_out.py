@@ -16,6 +16,7 @@ from pnpscale.data.reader import SplitReader
 from pnpscale.data.subset import Subset
 from pnpscale.evaluation.scoring import Answers, Scores, score_images, score_pixels
 from pnpscale.model.familiarity import Familiarity
+from pnpscale.model.memory import scoring_bytes, training_bytes, utility_bytes
 from pnpscale.model.operator import Operator, Outputs, model_inputs
 from pnpscale.model.tiles import tiled_outputs, windows
 from pnpscale.sen.utility import Utilities, measure_utilities, silenced
@@ -43,10 +44,17 @@ class Judged:
 
 
 class HeldOut:
-    def __init__(self, readers: Mapping[str, SplitReader | Subset], task: str, batch_size: int) -> None:
-        """`readers` are by split."""
+    def __init__(
+        self,
+        readers: Mapping[str, SplitReader | Subset],
+        task: str,
+        batch_size: int,
+        trained_in: int | None = None,
+    ) -> None:
+        """`readers` are by split. Given training's bytes per value, passes keep within its memory."""
         self.splits, self._readers, self.task = list(readers), list(readers.values()), task
-        self._batch_size, self.preprocessing = batch_size, self._readers[0].preprocessing
+        self._batch_size, self._trained_in = batch_size, trained_in
+        self.preprocessing = self._readers[0].preprocessing
         index = np.concatenate([reader.index[["label", "group"]] for reader in self._readers])
         self.labels, self.groups = index["label"], index["group"]
 
@@ -75,12 +83,12 @@ class HeldOut:
         shift: Shift | None = None,
     ) -> Judged:
         samples = np.arange(len(self)) if samples is None else samples
-        rows = torch.zeros(len(samples), 14, dtype=torch.float64)
+        rows = torch.zeros(len(samples), 14, dtype=torch.float64, device=model.device)
 
         def noted() -> Answers:
             for places, (logits, _, traits), labels in self.outputs(model, samples, shift):
                 strangeness = familiarity.strangeness(traits) if familiarity else traits[:, 0] * 0
-                rows[places] = _rows(band, logits.cpu(), labels.cpu(), strangeness.cpu())[: len(places)]
+                rows[places] = _rows(band, logits, labels, strangeness)[: len(places)]
                 yield places, logits, labels
 
         scores = self._scored(noted(), samples, with_bins=True, joint=False)
@@ -115,14 +123,13 @@ class HeldOut:
         tiles = windows(self.preprocessing.size, model.architecture.size) if self.task == "segment" else []
 
         def batches() -> Iterator[Batch]:
-            for _, cases in self._batches(model, self.spaced(-(-most // max(len(tiles), 1)))):
+            samples = self.spaced(-(-most // max(len(tiles), 1)))
+            for _, cases in self._batches(model, samples, utility_bytes(model.architecture, model.recompute)):
                 batch = self._inputs(model, cases)
                 if foreground:
                     with torch.no_grad():
-                        probabilities = tiled_outputs(model, batch).logits.double().sigmoid().cpu()
-                    undecided = torch.from_numpy(foreground.choose(probabilities, (0, 1, 0))).to(
-                        cases["labels"]
-                    )
+                        below, above = foreground.sides(tiled_outputs(model, batch).logits)
+                    undecided = (~(below | above)).to(cases["labels"])
                     batch["labels"] = undecided.where(cases["labels"] != Label.IGNORE, cases["labels"])
                 yield from [{name: tensor[tile] for name, tensor in batch.items()} for tile in tiles] or [
                     batch
@@ -160,14 +167,21 @@ class HeldOut:
     def _inputs(self, model: Operator, batch: Batch) -> Batch:
         return model_inputs(batch, self.preprocessing, model.dtype)
 
-    def _batches(self, model: Operator, samples: np.ndarray) -> Iterator[tuple[np.ndarray, Batch]]:
-        """`samples` ascend, and count through the splits."""
+    def _batches(
+        self, model: Operator, samples: np.ndarray, sample_bytes: int = 0
+    ) -> Iterator[tuple[np.ndarray, Batch]]:
+        """`samples` ascend, and count through the splits. `sample_bytes` are for more than scoring."""
+        architecture, at_once = model.architecture, self._batch_size
+        if self._trained_in:
+            room = at_once * training_bytes(architecture, self._trained_in, model.recompute)
+            each = max(sample_bytes, scoring_bytes(architecture, self.preprocessing.size))
+            at_once = min(max(room // each, 1), at_once)
         first = 0
         for reader in self._readers:
             for numbers, batch in evaluation_batches(
                 reader,
                 samples[(samples >= first) & (samples < first + len(reader))] - first,
-                batch_size=self._batch_size,
+                batch_size=at_once,
                 rank=ranks.rank(),
                 ranks=ranks.count(),
                 device=model.device,
@@ -178,13 +192,10 @@ class HeldOut:
 
 def _rows(band: Band, logits: Tensor, labels: Tensor, strangeness: Tensor) -> Tensor:
     """Per case: 3 labels × 3 decisions, each label's count at 0.5 or above, probability, strangeness."""
-    probabilities = logits.double().sigmoid().reshape(len(logits), -1)
-    decisions = torch.from_numpy(band.choose(probabilities, (0, 1, 2))).masked_fill(
-        strangeness[:, None] > 1, 1
-    )
-    labels = labels.reshape(probabilities.shape).long()
-    zones = probabilities.new_zeros(len(labels), 3 * len(Label))
-    zones.scatter_add_(1, 3 * labels + decisions, torch.ones_like(probabilities))
-    found = probabilities.new_zeros(len(labels), len(Label))
-    found.scatter_add_(1, labels, (probabilities >= 0.5).double())
-    return torch.column_stack([zones[:, :9], found[:, :3], probabilities.amax(1), strangeness.double()])
+    logits, labels = logits.reshape(len(logits), -1), labels.reshape(len(logits), -1)
+    below, above = (side & ~(strangeness[:, None] > 1) for side in band.sides(logits))
+    decisions, found = (below, ~(below | above), above), logits >= 0
+    classes = [labels == label for label in (Label.NOT_P, Label.P, Label.AMBIGUOUS)]
+    counts = [(members & decision).sum(1) for members in classes for decision in decisions]
+    counts += [(members & found).sum(1) for members in classes]
+    return torch.column_stack([*counts, logits.amax(1).double().sigmoid(), strangeness.double()])

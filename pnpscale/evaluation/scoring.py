@@ -68,7 +68,9 @@ def score_pixels(
         dice, iou = (2 * overlap / (union + overlap)).nan_to_num(1), (overlap / union).nan_to_num(1)
         sums += torch.stack([sample_losses(logits, masks), dice, iou]).double().sum(1).cpu()
         if with_bins:
-            bins += _binned(logits.cpu(), masks.cpu(), torch.from_numpy(image_weights[:, numbers]), joint)
+            bins += _binned(
+                logits, masks, torch.from_numpy(image_weights[:, numbers]).to(logits.device), joint
+            ).cpu()
     loss, mean_dice, mean_iou = (ranks.total(sums) / len(labels)).tolist()
     # Each bin is scored at its less favourable edge, so that binning never flatters the band.
     edges = torch.sigmoid((torch.arange(BINS + 1).double() - BINS // 2) * BIN_WIDTH).numpy()
@@ -81,12 +83,11 @@ def score_pixels(
 
 
 def _binned(logits: Tensor, masks: Tensor, image_weights: Tensor, joint: bool) -> Tensor:
-    places = ((logits / BIN_WIDTH).floor() + BINS // 2).clamp(0, BINS - 1).long().flatten(1)
-    members = torch.stack([masks.flatten(1) == label for label in CLASSES]).double()
-    counts = (
-        torch.zeros(len(CLASSES), len(places), BINS)
-        .double()
-        .scatter_add_(2, places.expand_as(members), members)
+    places = ((logits / BIN_WIDTH).floor_() + BINS // 2).clamp_(0, BINS - 1).long().flatten(1)
+    places = places.add_(masks.flatten(1), alpha=BINS)
+    counts = places.new_zeros(len(places), len(Label) * BINS).scatter_add_(
+        1, places, places.new_ones(()).expand_as(places)
     )
+    counts = counts.unflatten(1, (-1, BINS))[:, : len(CLASSES)].transpose(0, 1).double()
     shares = counts / counts.sum((0, 2) if joint else 2, keepdim=True).clamp_min(1) * image_weights[..., None]
     return torch.stack([counts.sum(1), shares.sum(1)])

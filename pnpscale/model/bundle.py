@@ -5,11 +5,11 @@ import zlib
 from dataclasses import dataclass
 
 import safetensors.torch
-import torch
 from torch import Tensor
 from upath import UPath
 
 from pnpscale.band import Band
+from pnpscale.devices import choose_device
 from pnpscale.errors import UserError
 from pnpscale.model.description import FORMAT, Description, find_manifest, intact, read_description
 from pnpscale.model.familiarity import Familiarity
@@ -39,10 +39,7 @@ def save_bundle(
 
 
 def load_bundle(folder: UPath, device: str = "cpu") -> Bundle:
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    elif device == "cuda" and not torch.cuda.is_available():
-        raise UserError("device=cuda was asked for, but there is no GPU. Set device=cpu.")
+    place = choose_device(device)
     description = read_description(folder)
     if not description.band:
         raise UserError(
@@ -54,7 +51,7 @@ def load_bundle(folder: UPath, device: str = "cpu") -> Bundle:
     familiarity = Familiarity(*map(weights.pop, FAMILIARITY)) if FAMILIARITY[0] in weights else None
     with intact(folder):
         model.load_state_dict(weights, assign=True)
-    return Bundle(description, model.to(device), familiarity, description.band)
+    return Bundle(description, model.to(place), familiarity, description.band)
 
 
 def read_weights(folder: UPath) -> dict[str, Tensor]:

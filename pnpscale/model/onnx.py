@@ -41,10 +41,8 @@ class Deployed(nn.Module):
             self.model, model_inputs(on_unit_scale(inputs), description.preprocessing)
         )
         unfamiliar = (familiarity.strangeness(traits) if familiarity else traits[:, 0] * 0) > 1
-        # In fp32 a probability near 1 is too coarse to compare with the band, and a logit is not.
-        edges = torch.tensor([band.lower, band.upper], dtype=torch.float64)
-        lower, upper = (edges.log() - (1 - edges).log()).float()
-        decisions = 1 + (logits > upper).int() - (logits < lower).int()
+        below, above = band.sides(logits)
+        decisions = 1 + above.int() - below.int()
         withheld = unfamiliar.view(-1, *[1] * (logits.ndim - 1))
         return logits.sigmoid(), decisions.masked_fill(withheld, 1), unfamiliar
 

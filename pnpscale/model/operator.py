@@ -27,7 +27,7 @@ class Operator(nn.Module):
     def __init__(self, architecture: Architecture, recompute: bool = False) -> None:
         """With `recompute`, each gated layer keeps only its input for the backward pass."""
         super().__init__()
-        self.architecture, self._recompute = architecture, recompute
+        self.architecture, self.recompute = architecture, recompute
         if backbone := architecture.backbone:
             self.backbone = backbones.build(backbone.name, architecture.size, architecture.channels)
         self.units: dict[str, GatedUnit] = {}
@@ -128,7 +128,7 @@ class Operator(nn.Module):
     def _through(self, x: Tensor, *layers: str, present: Present = None) -> Tensor:
         for name in layers:
             if unit := self.units.get(name):
-                again = self._recompute and torch.is_grad_enabled() and not unit.probe
+                again = self.recompute and torch.is_grad_enabled()
                 x = (
                     checkpoint(unit, x, present, use_reentrant=False, preserve_rng_state=False)
                     if again

@@ -1,6 +1,5 @@
 """A saved model applied to users' cases, without Ray or DeepSpeed."""
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
@@ -9,23 +8,26 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from pnpscale.cores import usable_cores
 from pnpscale.data.batches import SORTED_AT_ONCE, as_batch, on_unit_scale
-from pnpscale.data.dataset import Preprocessing
 from pnpscale.data.files import SourceFile
 from pnpscale.data.images import fit_array, load_image
 from pnpscale.data.inputs import Case, Input, image_cases, row_cases
 from pnpscale.data.reader import input_layout
+from pnpscale.devices import CPU, full_precision, gpu_memory
 from pnpscale.errors import UserError
-from pnpscale.model.bundle import load_bundle
+from pnpscale.model.bundle import Bundle, load_bundle
+from pnpscale.model.memory import scoring_bytes
 from pnpscale.model.operator import model_inputs
 from pnpscale.model.tiles import tiled_outputs
 from pnpscale.storage import Location, locate
 
-BATCH_PIXELS, MOST_CASES = 2**18, 512
-MASK_VALUES = (np.uint8(0), np.uint8(128), np.uint8(255))  # not-P, undecided, P
+CPU_PIXELS, GPU_PIXELS, MOST_CASES = 2**18, 2**25, 512  # in a batch. A CPU is fastest within its cache.
+GPU_SHARE = 0.25  # of its memory, since other programs may be using it
+UNDECIDED_PIXEL = 128  # not-P is 0, and P is 255
 
 Arrays = dict[str, np.ndarray]
 
@@ -35,7 +37,7 @@ class Prediction:
     source: str  # a file's name under the input root, a table's name and row, or a position among the inputs
     probability: float | None  # in segmentation, that of the most likely pixel
     decision: str  # P, not-P, undecided or unreadable
-    mask: np.ndarray | None = None  # MASK_VALUES, at the input's own size
+    mask: np.ndarray | None = None  # at the input's own size
     error: str | None = None
     reason: str = ""  # why it is undecided or unreadable
     id: str | None = None  # the row's, if the table has the column that pack took for ids
@@ -53,7 +55,7 @@ class Predictor:
     def __init__(self, path: Location, device: str = "auto") -> None:
         self._bundle = load_bundle(locate(path), device)
         self.description, self.band = self._bundle.description, self._bundle.band
-        self._preprocessing = self.description.preprocessing
+        self._preprocessing, self._batch_size = self.description.preprocessing, batch_size(self._bundle)
 
     def predict(self, inputs: Input | Iterable[Input], decimal: str | None = None) -> list[Prediction]:
         """An answer per case, in order.
@@ -66,7 +68,7 @@ class Predictor:
     def stream(self, inputs: Input | Iterable[Input], decimal: str | None = None) -> Iterator[Prediction]:
         """As `predict`, without holding all images or answers at once."""
         cases = self._cases(inputs, decimal)
-        count = SORTED_AT_ONCE if self._preprocessing.sorts_by_length else batch_size(self._preprocessing)
+        count = SORTED_AT_ONCE if self._preprocessing.sorts_by_length else self._batch_size
         batches = iter(lambda: list(itertools.islice(cases, count)), [])
         if not self._preprocessing.channels:  # encoding rows holds the GIL, so a thread would stall the model
             for rows in batches:
@@ -131,12 +133,12 @@ class Predictor:
             (logits, unfamiliar), mask = next(outputs), None
             band = dataclasses.replace(self.band, lower=0, upper=1) if unfamiliar else self.band
             if logits.ndim:
-                full = functional.interpolate(
-                    torch.from_numpy(logits)[None, None], loaded.shape, mode="bilinear", antialias=True
+                logits = functional.interpolate(
+                    logits[None, None], loaded.shape, mode="bilinear", antialias=True
                 )
-                logits = full[0, 0].numpy()
-                mask = band.choose(_probabilities(logits), MASK_VALUES)
-            probability = float(_probabilities(logits.max()))
+                below, above = band.sides(logits[0, 0])
+                mask = ((~below).byte() * UNDECIDED_PIXEL).masked_fill_(above, 255).cpu().numpy()
+            probability = logits.max().double().sigmoid().item()
             decision = str(band.choose(probability))
             yield Prediction(
                 case.source,
@@ -149,41 +151,36 @@ class Predictor:
                 loaded.cut,
             )
 
-    def _by_length(self, cases: list[Loaded]) -> list[tuple[np.ndarray, bool]]:
+    def _by_length(self, cases: list[Loaded]) -> list[tuple[Tensor, bool]]:
         """Each case's outputs, from batches whose texts are of like length."""
         order = sorted(range(len(cases)), key=lambda at: np.count_nonzero(cases[at].inputs.get("symbols", 0)))
-        outputs: dict[int, tuple[np.ndarray, bool]] = {}
-        for start in range(0, len(order), count := batch_size(self._preprocessing)):
-            places = order[start : start + count]
+        outputs: dict[int, tuple[Tensor, bool]] = {}
+        for start in range(0, len(order), self._batch_size):
+            places = order[start : start + self._batch_size]
             logits, unfamiliar = self._outputs(self._stacked([cases[at] for at in places]))
             outputs.update(zip(places, zip(logits, unfamiliar, strict=True), strict=True))
         return [outputs[at] for at in range(len(cases))]
 
-    def _outputs(self, arrays: Arrays) -> tuple[np.ndarray, list[bool]]:
+    def _outputs(self, arrays: Arrays) -> tuple[Tensor, list[bool]]:
         """Logits, and which inputs are unfamiliar."""
         model, familiarity = self._bundle.model, self._bundle.familiarity
         batch = model_inputs(on_unit_scale(as_batch(arrays, model.device)), self._preprocessing)
-        with full_precision():
+        with torch.no_grad(), full_precision():
             logits, _, traits = tiled_outputs(model, batch)
-        unfamiliar = (familiarity.strangeness(traits) > 1).tolist() if familiarity else [False] * len(logits)
-        return logits.cpu().numpy(), unfamiliar
+            unfamiliar = (
+                (familiarity.strangeness(traits) > 1).tolist() if familiarity else [False] * len(logits)
+            )
+        return logits if logits.ndim > 1 else logits.cpu(), unfamiliar  # masks are enlarged on the device
 
 
-def batch_size(preprocessing: Preprocessing) -> int:
-    slots = preprocessing.rows.slots if preprocessing.rows else 0
-    return min(max(BATCH_PIXELS // (preprocessing.size**2 + slots**2 // 8 + 1), 1), MOST_CASES)
+def batch_size(bundle: Bundle) -> int:
+    preprocessing, device = bundle.description.preprocessing, bundle.model.device
+    pixels = preprocessing.size**2 + (preprocessing.rows.slots if preprocessing.rows else 0) ** 2 // 8 + 1
+    if device == CPU:
+        return min(max(CPU_PIXELS // pixels, 1), MOST_CASES)
+    room = GPU_SHARE * gpu_memory(device) / scoring_bytes(bundle.model.architecture, preprocessing.size)
+    return min(max(min(int(room), GPU_PIXELS // pixels), 1), MOST_CASES)
 
 
 def reason(decision: str, unfamiliar: bool) -> str:
     return "unlike the training data" if unfamiliar else "in the band" if decision == "undecided" else ""
-
-
-@contextlib.contextmanager
-def full_precision() -> Iterator[None]:
-    """The band was certified on scores in full fp32."""
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
-
-
-def _probabilities(logits: np.ndarray) -> np.ndarray:
-    return torch.as_tensor(logits).double().sigmoid().numpy()

@@ -41,7 +41,8 @@ def sigreg(seed: int, embeddings: Tensor) -> Tensor:
     """Of cases × views × width: the Epps-Pulley distance from a standard normal, in random directions."""
     directions = torch.randn(embeddings.shape[2], DIRECTIONS, generator=torch.Generator().manual_seed(seed))
     knots = torch.linspace(0, LAST_KNOT, KNOTS, device=embeddings.device)
-    angles = (embeddings @ functional.normalize(directions, dim=0).to(embeddings))[..., None] * knots
+    directions = functional.normalize(directions, dim=0).to(embeddings, non_blocking=True)
+    angles = (embeddings @ directions)[..., None] * knots
     normal = (-knots.square() / 2).exp()  # its characteristic function, which is also the weight
     gaps = (angles.cos().mean(0) - normal).square() + angles.sin().mean(0).square()
     return len(embeddings) * 2 * torch.trapezoid(gaps * normal, knots).mean()

@@ -9,7 +9,7 @@ from rich.table import Column, Table
 
 from pnpscale.config.train import TrainConfig
 from pnpscale.job import prepare
-from pnpscale.model.memory import GIB, memory_per_rank
+from pnpscale.model.memory import GIB
 from pnpscale.sen.budget import largest_architecture
 
 
@@ -18,12 +18,12 @@ def dry_run(config: TrainConfig) -> None:
         job = prepare(
             dataclasses.replace(config, run=dataclasses.replace(config.run, dir=folder)), time.time()
         )
-    precision, value_bytes = ("bf16", 2) if config.precision == "bf16" else ("fp32", 4)
-    layout = config.zero.stage, config.workers, job.views_at_once(config.workers), value_bytes
+    in_bf16 = config.precision == "bf16" or (config.precision, config.device) == ("auto", "cuda")
+    precision, value_bytes = ("bf16", 2) if in_bf16 else ("fp32", 4)
     largest = largest_architecture(config.sen, job.architecture)
     columns = []
     for model in (job.architecture, largest):
-        memory = memory_per_rank(model, *layout, config.train.recompute)
+        memory = job.memory(model, config.workers, value_bytes)
         columns.append(
             {
                 "Parameters": f"{model.parameters:,}",

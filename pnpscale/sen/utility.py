@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,22 +42,42 @@ def measure_utilities(
 ) -> dict[str, Utilities]:
     """Of the layers that are not frozen. Cases without labels count as background."""
     sums: dict[str, Tensor] = {}
-    seen: dict[str, tuple[Tensor, Tensor, Present, Tensor]] = {}
+    gates: dict[str, Tensor] = {}
+    anchor = torch.zeros((), device=model.device, requires_grad=True)
 
-    def record(name: str, expanded: Tensor, hidden: Tensor, present: Present) -> Tensor:
-        seen[name] = expanded.detach(), hidden, present, model.units[name].gate.detach().clone()
-        return hidden
+    def add(name: str, present: Present, expanded: Tensor, hidden: Tensor, gradient: Tensor) -> None:
+        labels = batch.get("labels", gradient.new_full(gradient.shape[:1], Label.NOT_P))
+        sums[name] += _sums(model.units[name], expanded, hidden, present, gates[name], gradient, labels)
+
+    def watch(name: str, expanded: Tensor, hidden: Tensor, present: Present) -> Tensor:
+        if name not in gates:  # ZeRO-3 has a gate only while its layer runs
+            gates[name] = model.units[name].gate.detach().clone()
+            sums[name] = hidden.new_zeros(8, len(gates[name]), dtype=torch.float64)
+        return _Watched.apply(partial(add, name, present), expanded.detach(), hidden, anchor)
 
     learning = [name for name in model.units if name not in model.architecture.frozen]
-    with probed(model, {name: partial(record, name) for name in learning}):
+    with probed(model, {name: partial(watch, name) for name in learning}):
         for batch in batches:
-            total = loss(model, batch)
-            gradients = torch.autograd.grad(total, [hidden for _, hidden, _, _ in seen.values()])
-            for name, gradient in zip(seen, gradients, strict=True):
-                labels = batch.get("labels", gradient.new_full(gradient.shape[:1], Label.NOT_P))
-                sums[name] = sums.get(name, 0) + _sums(model.units[name], *seen[name], gradient, labels)
+            torch.autograd.grad(loss(model, batch), anchor, allow_unused=True)
     pooled = ranks.total(torch.cat(list(sums.values()), 1)).split([len(part.T) for part in sums.values()], 1)
     return {name: _utilities(part.numpy(), lambda_bg) for name, part in zip(sums, pooled, strict=True)}
+
+
+class _Watched(torch.autograd.Function):
+    """Shows a layer's features with their gradient as the backward pass reaches it, and then lets them go."""
+
+    @staticmethod
+    def forward(
+        context: Any, show: Callable[..., None], expanded: Tensor, hidden: Tensor, _: Tensor
+    ) -> Tensor:
+        context.show = show
+        context.save_for_backward(expanded, hidden)
+        return hidden.view_as(hidden)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, None, Tensor, None]:
+        context.show(*context.saved_tensors, gradient)
+        return None, None, gradient, None
 
 
 @contextmanager

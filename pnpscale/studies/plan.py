@@ -3,13 +3,11 @@
 import dataclasses
 import time
 
-import yaml
-
 from pnpscale.config.study import StudyConfig
 from pnpscale.data.dataset import Label
 from pnpscale.errors import UserError
 from pnpscale.job import Job, checked_job, run_folder
-from pnpscale.record import claim_folder
+from pnpscale.record import claim_folder, earlier_record
 from pnpscale.studies.claim import Claim
 from pnpscale.studies.planted import pack_planted
 from pnpscale.studies.search import Search, space_of
@@ -32,8 +30,8 @@ def baseline(config: StudyConfig) -> Job:
         if not (folder / "phantoms" / "dataset.json").exists():
             pack_planted(folder / "phantoms", config.study.planted, config.seed)
     if not own.train.steps and (folder / RECORD).exists() and (folder / "trials").exists():
-        own.train.steps = yaml.safe_load((folder / RECORD).read_bytes())["train"]["steps"]
-    job = checked_job(own, folder, time.time())
+        own.train.steps = earlier_record(folder / RECORD)["train.steps"]
+    job = checked_job(own, folder / RECORD, time.time())
     job.config.data.path = str(job.dataset.root)
     if config.study.kind == "claim" and sum(job.dataset.splits["test"].labels[: Label.IGNORE]) < 2:
         raise UserError(f"{job.dataset.root} has no labelled test split to compare the arms on.")
@@ -62,5 +60,5 @@ def planned(config: StudyConfig, base: Job, resource: str) -> tuple[Claim | Sear
         text += f" A run of train takes {usual:,} steps; raise study.hours for that."
     if not config.run.dry:
         record = base.record(config)
-        claim_folder(base.folder / RECORD, record, results=("trials",))
+        claim_folder(base.folder / RECORD, record)
     return kind(base, config.study), text

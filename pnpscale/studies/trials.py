@@ -51,13 +51,11 @@ class Trial:
 
     @cached_property
     def config(self) -> TrainConfig:
-        own = {
+        own = self.base.recipe.as_keys() | {
             "seed": self.seed,
             "run.dir": str(self.folder),
             "run.report": False,
-            "train.steps": self.base.steps,
         }
-        own["train.learning_rate"] = self.base.peak_rate
         own["wandb.group"] = self.base.config.wandb.group or self.base.folder.name
         return changed(self.base.config, own | dict(self.changes))
 

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 from pnpscale.cluster.local import private_environment
 from pnpscale.engine.checkpoints import complete
 from pnpscale.storage import locate
-from tests.cluster.processes import last_checkpoint, last_step, train
+from tests.cluster.processes import Program, last_checkpoint, last_step, train
 from tests.harness import EAGER, SMALL, edits_made, lines, losses, summary
 
 
@@ -123,4 +124,15 @@ def test_a_damaged_shard_on_one_rank_stops_all_with_its_name_and_is_not_retried(
     assert error.startswith("error: ")
     assert "val-000000.tar" in error
     assert "Traceback" not in error
+    assert "Resuming" not in out
+
+
+@pytest.mark.slow
+def test_workers_that_cannot_connect_give_the_backends_own_error_and_are_not_retried(phantoms, tmp_path):
+    run = f"data.path={phantoms}", f"run.dir={tmp_path}", *SMALL, "device=cpu"
+    unknown_transport = {"GLOO_DEVICE_TRANSPORT": "pigeon"}
+    with Program(sys.executable, "-m", "pnpscale.train", *run, environment=unknown_transport) as command:
+        status, out, error = command.finish()
+    assert status == 1
+    assert error.startswith("error: The workers could not connect through gloo: makeDeviceFor")
     assert "Resuming" not in out

@@ -5,7 +5,10 @@ from pnpscale.data import reader as reading
 from pnpscale.data.dataset import Dataset
 from pnpscale.data.order import RUN, share, training_samples
 from pnpscale.data.reader import SplitReader, check_shards
+from pnpscale.data.subset import Subset
+from pnpscale.data.writer import Sample, write_dataset
 from pnpscale.errors import UserError
+from pnpscale.storage import locate
 from tests.data.examples import numbered_dataset, numbers
 
 
@@ -42,14 +45,44 @@ def reads(monkeypatch):
     return lengths
 
 
-def test_more_ranks_and_no_cache_do_not_multiply_the_bytes_read(tmp_path, monkeypatch, reads):
+@pytest.fixture(scope="module")
+def rare(tmp_path_factory):
+    """One sample in twenty is P."""
+    images = (np.resize(np.array(divmod(at, 256), np.uint8), (8, 8, 1)) for at in range(4000))
+    samples = (Sample(f"s{at}", image, int(at % 20 == 7), at) for at, image in enumerate(images))
+    return write_dataset(locate(tmp_path_factory.mktemp("rare")), "classify", [], {"train": samples}, 2**21)
+
+
+@pytest.mark.parametrize(
+    ("fraction", "repeats", "batch", "ranks"),
+    [
+        (1, None, 8, 4),
+        (1, [1, 6, 1, 0], 128, 1),
+        (0.25, None, 16, 1),
+        (0.7, [1, 6, 1, 0], 80, 2),
+        (1, None, 1024, 8),
+    ],
+)
+def test_little_more_is_read_than_is_used_even_without_a_cache(
+    rare, monkeypatch, reads, fraction, repeats, batch, ranks
+):
     monkeypatch.setattr(reading, "CACHE_BYTES", 0)
-    dataset = numbered_dataset(tmp_path, 4000, 2**30)
-    for rank in range(4):
-        reader = SplitReader(dataset, "train", True)
-        for _ in reader.stream(training_samples(4000, 8, 0, step)[share(8, rank, 4)] for step in range(500)):
-            assert len(reader._cache) <= 2
-    assert sum(reads) < 1.15 * dataset.splits["train"].shards[0].bytes
+    subset = Subset(SplitReader(rare, "train", False), fraction, False, 0, repeats)
+    stored = np.searchsorted(rare.index("train")["group"], subset.index["group"])
+    steps = range(3, 3 + 2 * len(subset) // batch)
+    batches = [
+        training_samples(len(subset), batch, 0, step)[share(batch, ranks - 1, ranks)] for step in steps
+    ]
+    for samples, arrays in zip(batches, subset.stream(batches), strict=True):
+        assert numbers(arrays.inputs["images"]) == stored[samples].tolist()
+    assert sum(reads) <= 1.25 * subset.index["record"]["size"][np.concatenate(batches)].sum()
+
+
+def test_neighbours_share_a_read_and_cached_samples_need_none(rare, reads):
+    reader = SplitReader(rare, "train", False)
+    for epoch in (range(500), range(500, 1000)):
+        list(reader.stream(training_samples(4000, 8, 0, step) for step in epoch))
+        assert len(reads) < 1.5 * 4000 / RUN
 
 
 def test_large_samples_are_read_singly(tmp_path, reads):

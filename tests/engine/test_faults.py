@@ -4,10 +4,12 @@ import itertools
 import json
 import shutil
 import threading
+from unittest import mock
 
 import pytest
 import torch
 
+import pnpscale
 from pnpscale import ranks
 from pnpscale.errors import UserError
 from tests.harness import EAGER, edits_made, job, lines, losses
@@ -143,3 +145,17 @@ def test_the_multipliers_are_shared_by_the_ranks(one_rank, reference, phantoms, 
     assert max(alone) > 0
     assert alone == pytest.approx(shared, abs=1e-4)
     assert losses(tmp_path) == pytest.approx(losses(reference), abs=1e-4)
+
+
+def train_without_memory_for_utilities(job):
+    from pnpscale.engine.loop import train
+
+    with mock.patch("pnpscale.evaluation.held_out.measure_utilities", side_effect=torch.OutOfMemoryError):
+        train(job)
+
+
+def test_the_model_is_saved_before_the_optional_passes(one_rank, phantoms, tmp_path):
+    with pytest.raises(UserError, match="out of memory"):
+        one_rank.run(train_without_memory_for_utilities, job(phantoms, tmp_path, "train.steps=2"))
+    assert pnpscale.load(tmp_path).band.certified
+    assert one_rank.train(phantoms, tmp_path, "train.steps=2").joinpath("summary.json").exists()
