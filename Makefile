@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Where the kernel allows it, tests run with no network but loopback.
 ISOLATED ?= $(shell tests/isolated true 2>/dev/null && echo tests/isolated)
+# The folder of public sets: data/ here, or in a folder beside this one.
+SOURCES ?= $(dir $(firstword $(wildcard data/pneumonia.zip ../*/data/pneumonia.zip)))
 
-.PHONY: install train test test-fast lint constraints
+.PHONY: install train test test-fast lint constraints gpu-kit
 
 install: .venv/installed
 
@@ -30,3 +32,6 @@ lint: install
 
 constraints: install
 	$(BIN)/uv pip freeze --python .venv --exclude-editable > constraints.txt
+
+gpu-kit: install
+	$(BIN)/python infra/gpu_kit/build.py "$(SOURCES)/pneumonia.zip" gpu-kit

@@ -4,7 +4,8 @@ usage: python -m benchmarks.loader DATA_FOLDER
 
 The peer decodes a JPEG with Pillow and applies torchvision's affine transform and colour jitter to each
 sample, keeping gray images gray. It runs on the source files, and on files resized beforehand, which is its
-best case. Our memory cache is cut to one run per lane, so larger sets are read and checked every epoch.
+best case. Our memory cache is off, so every sample is read and checked in every epoch.
+The last line is for the reader alone, on a large set with a rare class.
 """
 
 import contextlib
@@ -17,8 +18,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+import psutil
 import torch
 
+from benchmarks.runs import job_for
 from benchmarks.usual_loader import endless_batches, write_shard
 from pnpscale.config.pack import PackConfig
 from pnpscale.config.train import AugmentConfig
@@ -28,7 +32,9 @@ from pnpscale.data.dataset import Dataset
 from pnpscale.data.files import list_images
 from pnpscale.data.order import training_samples
 from pnpscale.data.packing import pack
+from pnpscale.data.writer import Sample, write_dataset
 from pnpscale.engine.process import reuse_freed_memory
+from pnpscale.storage import locate
 
 SETS = {"pneumonia.zip": ["PNEUMONIA"], "retinopathy_idrid.zip": ["2", "3", "4"]}
 BATCH, ROUNDS = 32, 3
@@ -84,6 +90,24 @@ def compare(source: str, positive: list[str], size: int, scratch: Path) -> None:
     print(f"| {Path(source).stem} | {size} | {plain:,.0f} | {own:,.0f} | {ratios} |", flush=True)
 
 
+def rare_class(scratch: Path) -> None:
+    """RGB at 224 px from the page cache, with 5% positives, in batches of 128."""
+    noise = np.random.default_rng(0).integers(256, size=(64, 224, 224, 3), dtype=np.uint8)
+    samples = [Sample(f"s{at}", noise[at % 64], int(at % 20 == 0), at) for at in range(12_000)]
+    write_dataset(locate(scratch / "rare"), "classify", [], {"train": samples, "val": samples[:8]}).commit()
+    job = job_for(f"data.path={scratch}/rare", f"run.dir={scratch}/run")
+    subset, rates = job.reader("train", job.repeats), []
+    for seed in range(ROUNDS):
+        steps = range(len(subset) // 128)
+        read, start = psutil.Process().io_counters().read_chars, time.process_time()
+        for arrays in subset.stream(training_samples(len(subset), 128, seed, step) for step in steps):
+            arrays.inputs["images"].copy()  # as pinning does
+        rates.append(128 * len(steps) / (time.process_time() - start))
+        read = (psutil.Process().io_counters().read_chars - read) / subset.index["record"]["size"][0]
+    rate, per_sample = statistics.median(rates), read / 128 / len(steps)
+    print(f"With 5% positives: {rate:,.0f}, reading {per_sample:.2f} per sample used")
+
+
 def main(folder: str) -> None:
     torch.set_num_threads(1)
     reuse_freed_memory()  # as in a training process; the peer gains from it too
@@ -94,6 +118,8 @@ def main(folder: str) -> None:
     for (name, positive), size in itertools.product(SETS.items(), SIZES):
         with tempfile.TemporaryDirectory() as scratch:
             compare(f"{folder}/{name}", positive, size, Path(scratch))
+    with tempfile.TemporaryDirectory() as scratch:
+        rare_class(Path(scratch))
 
 
 if __name__ == "__main__":

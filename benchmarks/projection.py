@@ -27,7 +27,7 @@ RINGS = [
 
 
 def measure(job: Job) -> tuple[float, float]:
-    """Per rank and step: fp32 values sent for each parameter, and seconds of the training thread's CPU."""
+    """Per rank and step: bytes sent for each parameter, and seconds of the training thread's CPU."""
     from torch import distributed
 
     from pnpscale.engine.loop import Run
@@ -41,7 +41,7 @@ def measure(job: Job) -> tuple[float, float]:
     before = counters()
     run.take_steps(2 + STEPS)
     sent, seconds = ((after - start) / STEPS for start, after in zip(before, counters(), strict=True))
-    return sent / 2 / 4 / job.architecture.parameters, seconds
+    return sent / 2 / job.architecture.parameters, seconds
 
 
 def main() -> None:
@@ -52,20 +52,20 @@ def main() -> None:
             real = job_for(*keys).config
             # As many layers and tensors, so as much Python, but almost no arithmetic.
             narrow = "model.stem_width=8", "model.token_width=64", "train.batch_size=2", "workers=2"
-            stand_in = job_for(*keys, *narrow, "device=cpu", "precision=fp32")
-            values, host = map(max, zip(*on_ranks(2, measure, stand_in), strict=True))
+            stand_in = job_for(*keys, *narrow, "device=cpu", "precision=bf16")
+            sent_each, host = map(max, zip(*on_ranks(2, measure, stand_in), strict=True))
         empty = Architecture(
             "classify", SIDE, 1, real.model.stem_width, real.model.token_width, real.model.depth
         )
         model = starting_architecture(dataclasses.replace(real.sen, rule="none"), empty)
         print(
-            f"{preset}: measured on {stand_in.architecture.parameters:,} parameters, {values:.2f} values "
+            f"{preset}: measured on {stand_in.architecture.parameters:,} parameters, {sent_each:.2f} bytes "
             f"sent per parameter and {host * 1e3:.0f} ms; {model.training_flops:.3g} FLOPs per sample"
         )
         alone = max(host, SAMPLES_PER_GPU * model.training_flops / FLOPS)
         for gpus, link, speed in RINGS:
             # A ring's traffic per rank goes with (n - 1) / n, which is a half for the two ranks measured.
-            sent = 2 * model.parameters * values * 2 * (gpus - 1) / gpus
+            sent = model.parameters * sent_each * 2 * (gpus - 1) / gpus
             step = alone + sent / speed
             figures = f"{sent / 1e9:.1f} | {step * 1e3:.0f} | {gpus * SAMPLES_PER_GPU / step:,.0f}"
             rows.append(

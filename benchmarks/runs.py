@@ -10,10 +10,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import pnpscale
 from pnpscale.config.cli import parse
 from pnpscale.config.pretrain import PretrainConfig
 from pnpscale.config.train import TrainConfig
@@ -66,9 +68,9 @@ def whole_command(data: Path, folder: Path, *arguments: str) -> dict[str, Any]:
 
 def table(*headings: str) -> None:
     gpu = subprocess.getoutput("nvidia-smi --query-gpu=name --format=csv,noheader 2>/dev/null") or "no GPU"
-    versions = ", ".join(f"{name} {version(name)}" for name in ("pnpscale", "torch", "deepspeed", "ray"))
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "deepspeed"))
     cpu = subprocess.getoutput("lscpu 2>/dev/null | sed -n 's/^Model name: *//p'") or platform.machine()
-    print(f"\n{usable_cores()} cores of {cpu}, {gpu}; {versions}\n")
+    print(f"\n{usable_cores()} cores of {cpu}, {gpu}; pnpscale {pnpscale.__version__}, {versions}\n")
     row(*headings)
     row(*["---"] * len(headings))
 
@@ -128,13 +130,14 @@ def _train(command: str, *arguments: str) -> dict[str, Any]:
 
 def on_ranks(count: int, function: Callable[..., Any], *arguments: Any) -> list[Any]:
     """Call `function` on fresh single-threaded ranks. A lone rank takes the GPU, if there is one."""
-    with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(count) as pool:
-        calls = [(f"file://{folder}/rendezvous", rank, count, function, arguments) for rank in range(count)]
-        return pool.starmap(_rank, calls, chunksize=1)
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(count, context) as pool:
+        call = partial(_rank, f"file://{folder}/rendezvous", count, function, arguments)
+        return list(pool.map(call, range(count)))
 
 
 def _rank(
-    rendezvous: str, rank: int, count: int, function: Callable[..., Any], arguments: tuple[Any, ...]
+    rendezvous: str, count: int, function: Callable[..., Any], arguments: tuple[Any, ...], rank: int
 ) -> Any:
     import torch
 

@@ -2,7 +2,7 @@
 
 usage: tests/isolated python -m benchmarks.throughput SOURCES OUT [SIDE ...]
 
-With a GPU the model has about 300M parameters, in bf16, and its rate is also given as a share of the card's.
+This is for CPUs; see benchmarks.gpu for a card.
 Ray's torch backend, which the recipe uses, listens on all interfaces; hence tests/isolated.
 """
 
@@ -15,8 +15,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -34,7 +34,6 @@ from pnpscale.objectives.supervised import Supervised
 
 GPU, WARM_UP = torch.cuda.is_available(), 3
 DTYPE = choose_dtype("auto", torch.device("cuda" if GPU else "cpu"))
-MODEL = ["preset=node", "zero.stage=1", "train.batch_size=256"] if GPU else ["sen.k_max=2"]
 
 
 def per_second(action: Callable[[], object], times: int = 1) -> float:
@@ -74,29 +73,32 @@ def bare(job: Job) -> float:
     return job.batch_size * per_second(step, job.steps - WARM_UP)
 
 
+def recipe_run(job: Job, shard: Path, loaders: int, out: Path) -> dict[str, Any]:
+    """What `usual_recipe.work` takes."""
+    workers = job.config.workers
+    run = {"architecture": dataclasses.asdict(job.architecture), "shard": str(shard), "out": str(out)}
+    run |= {"gpu": GPU, "bf16": torch.bfloat16 == DTYPE, "threads": max(usable_cores() // workers, 1)}
+    return run | {"steps": job.steps, "batch_size": job.batch_size, "workers": workers, "loaders": loaders}
+
+
+def recipe_rate(job: Job, times: list[float]) -> float:
+    return (job.steps - WARM_UP) * job.batch_size / (times[-1] - times[WARM_UP - 1])
+
+
 def recipe(job: Job, shard: Path, loaders: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
-        workers, out = job.config.workers, Path(scratch) / "times.json"
-        run = {
-            "architecture": dataclasses.asdict(job.architecture),
-            "shard": str(shard),
-            "out": str(out),
-            "gpu": GPU,
-            "bf16": torch.bfloat16 == DTYPE,
-        }
-        run |= {"steps": job.steps, "batch_size": job.batch_size, "workers": workers, "loaders": loaders}
-        run["threads"] = max(usable_cores() // workers, 1)
+        run = recipe_run(job, shard, loaders, out := Path(scratch) / "times.json")
         began, settings = time.time(), os.environ | private_environment(Path(scratch))
         command = [sys.executable, "-c", "from benchmarks.usual_recipe import main; main()", json.dumps(run)]
         if (ended := subprocess.run(command, env=settings, capture_output=True, check=False)).returncode:
             sys.exit(ended.stderr.decode())
         times = json.loads(out.read_text())
-    rate = (job.steps - WARM_UP) * job.batch_size / (times[-1] - times[WARM_UP - 1])
+    rate = recipe_rate(job, times)
     return {"rate": rate, "startup": times[0] - began - job.batch_size / rate}
 
 
 def compare(data: Path, shard: Path, folder: Path, workers: int, steps: int) -> dict[str, float]:
-    keys = "sen=fixed", *MODEL, f"workers={workers}", "run.report=false", "run.checkpoint_seconds=1e9"
+    keys = "sen=fixed", "sen.k_max=2", f"workers={workers}", "run.report=false", "run.checkpoint_seconds=1e9"
     run = f"data.path={data}", f"train.steps={steps}", *keys
     job, with_muon = (
         job_for(*run, f"run.dir={folder}/{name}", f"train.optimizer={name}") for name in ("adamw", "muon")
@@ -110,27 +112,22 @@ def compare(data: Path, shard: Path, folder: Path, workers: int, steps: int) -> 
         "bare": on_ranks(1, bare, job)[0],
         "our startup": whole_command(data, folder / "start", "train.steps=1", *keys)["startup_seconds"],
         "recipe's startup": min(peer["startup"] for peer in peers),
-        "flops": job.architecture.training_flops,
     }
 
 
 def main(sources: Path, out: Path, sides: list[int]) -> None:
     speeds = "Samples/s", "Recipe", "Ratio", "Bare", "Share", "With Muon"
     table("Side", "Workers", *speeds, "First step, s", "Recipe's")
-    for side, workers in itertools.product(sides, (1,) if GPU else (1, 2)):
+    for side, workers in itertools.product(sides, (1, 2)):
         data, folder = packed(sources, out, "pneumonia", side), out / f"throughput/{side}-{workers}"
         if not (shard := out / f"data/pneumonia-{side}.tar").exists():
             write_shard(shard, (file.read() for file in list_images(f"{sources}/pneumonia.zip")), side, "L")
-        steps = 40 if GPU else WARM_UP + max(800_000 // side**2, 20)
+        steps = WARM_UP + max(800_000 // side**2, 20)
         cell = saved(folder / "cell.json", compare, data, shard, folder, workers, steps)
         rates = (each for peer in ("recipe", "bare") for each in (cell[peer], cell["ours"] / cell[peer]))
         others = (cell[name] for name in ("with Muon", "our startup", "recipe's startup"))
         row(side, workers, cell["ours"], *rates, *others)
-        if GPU:
-            matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
-            peak = max(2 * 8192**3 * per_second(partial(torch.mm, matrix, matrix), 50) for _ in range(2))
-            print(f"That is {cell['ours'] * cell['flops'] / peak:.0%} of {peak / 1e12:.0f} TFLOP/s.")
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:3]), list(map(int, sys.argv[3:])) or ([224] if GPU else [64, 224]))
+    main(*map(Path, sys.argv[1:3]), list(map(int, sys.argv[3:])) or [64, 224])

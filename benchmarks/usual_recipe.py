@@ -1,4 +1,4 @@
-"""The usual recipe of Ray Train, DeepSpeed and webdataset, on our model. `throughput` runs this."""
+"""The usual recipe of Ray Train, DeepSpeed and webdataset, on our model. `throughput` and `gpu` run this."""
 
 import json
 import sys
@@ -6,8 +6,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import ray.train
-import ray.train.torch
 import torch
 from torch.nn import functional
 
@@ -39,12 +37,14 @@ def work(run: dict[str, Any]) -> None:
         engine.backward(functional.binary_cross_entropy_with_logits(logits, labels.to(logits)))
         engine.step()
         times.append(time.time())
-    if ray.train.get_context().get_world_rank() == 0:
+    if torch.distributed.get_rank() == 0:
         Path(run["out"]).write_text(json.dumps(times))
 
 
 def main() -> None:
     """Called from elsewhere, since Ray cannot pickle `work` as a part of __main__."""
+    import ray.train.torch
+
     run = json.loads(sys.argv[1])
     ray.init(include_dashboard=False)
     ray.train.torch.TorchTrainer(

@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from pnpscale.model.predictor import Predictor
     from pnpscale.storage import Location
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 
 def load(path: "Location", device: str = "auto") -> "Predictor":

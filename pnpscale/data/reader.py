@@ -8,7 +8,6 @@ import shutil
 import tempfile
 import threading
 import weakref
-import zlib
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from upath import UPath
+from zlib_ng import zlib_ng
 
 from pnpscale.data.dataset import SPLITS, Dataset, Preprocessing, Shard, fingerprint_of
 from pnpscale.data.images import load_image
@@ -27,11 +27,13 @@ from pnpscale.storage import is_local, reaching, read_bytes
 CACHE_BYTES = 512 * 2**20
 DISK_CACHE_BYTES = 16 * 2**30
 _LARGE_SAMPLE = 256 * 2**10  # worth a read of its own; a run of them per lane would not fit in memory
+_LOCAL_READ = 2**20  # bytes. Requests cost little there, and holding more for each lane is slower.
 _SPARE = 0.25  # the unwanted bytes that may be read to save requests, as a share of the wanted ones
 _CASE_OVERHEAD = 256  # Python's bytes for each cached case
 _CONNECTIONS = 10  # botocore's pool
 
-Cases = dict[int, np.ndarray]  # by sample number; each has a field per input
+Case = dict[str, np.ndarray] | np.ndarray  # with an entry, or a field, per input
+Cases = dict[int, Case]  # by sample number
 Reads = dict[int, Future[Cases]]  # by sample number, the read that brings it
 
 
@@ -83,12 +85,16 @@ class SplitReader:
         self.preprocessing = preprocessing or dataset.preprocessing
         masks = [("masks", "u1", (self.preprocessing.size,) * 2)] if with_masks else []
         self._layout = np.dtype([*input_layout(self.preprocessing), *masks])
-        self._run = RUN if self._layout.itemsize < _LARGE_SAMPLE else 1
-        self._cache: OrderedDict[int, np.ndarray] = OrderedDict()
+        self._cache: OrderedDict[int, Case] = OrderedDict()
         self._cache_lock = threading.Lock()
         self._most_cached = CACHE_BYTES // (self._layout.itemsize + _CASE_OVERHEAD)
         slow = dataset.foreign or not all(map(is_local, self._paths))
+        fitting = RUN if slow else min(max(_LOCAL_READ // self._layout.itemsize, RUN // 4), RUN)
+        self._run = 2 ** int(math.log2(fitting)) if self._layout.itemsize < _LARGE_SAMPLE else 1
         self._disk = _DiskCache(self._layout.itemsize) if slow else None
+        # Where a record is little more than its case, a view of it spares a copy.
+        record_bytes = self.index["record"]["size"].max(initial=0)
+        self._keeps_records = not slow and record_bytes < 1.1 * self._layout.itemsize
         self._threads = ThreadPoolExecutor(_CONNECTIONS if slow else 1)
         self._batches_ahead = 8 if slow else 2
 
@@ -153,21 +159,23 @@ class SplitReader:
 
     def _load(self, samples: list[int]) -> Cases:
         on_disk = {sample: self._disk.get(sample) for sample in samples} if self._disk else {}
-        cases = {sample: np.ndarray((), self._layout, kept) for sample, kept in on_disk.items() if kept}
+        cases: Cases = {each: np.ndarray((), self._layout, kept) for each, kept in on_disk.items() if kept}
         if lacking := [sample for sample in samples if sample not in cases]:
             rows = self.index[lacking]
             for sample, row, record in zip(lacking, rows, self._records(rows), strict=True):
-                cases[sample] = self._case(row, record)
+                cases[sample] = inputs = self._inputs(row, record)
+                if not self._keeps_records:
+                    cases[sample] = np.array(tuple(map(inputs.get, self._layout.names or ())), self._layout)
                 if self._disk:
-                    self._disk.put(sample, cases[sample].tobytes())
+                    self._disk.put(sample, np.asarray(cases[sample]).tobytes())
         return cases
 
-    def _case(self, row: np.void, record: memoryview) -> np.ndarray:
-        case, names = np.zeros((), self._layout), self._layout.names or ()
+    def _inputs(self, row: np.void, record: memoryview) -> dict[str, np.ndarray]:
+        case, names = {}, self._layout.names or ()
         for name in {"images", "masks"}.intersection(names):
             offset, size = row[name.removesuffix("s")].tolist()
-            if size:
-                case[name] = self._decode(name, record[offset : offset + size])
+            member = record[offset : offset + size]
+            case[name] = self._decode(name, member) if size else np.zeros(self._layout[name].shape, np.uint8)
         if encoding := self.preprocessing.rows:
             offset, size = row["row"].tolist()
             cells = json.loads(bytes(record[offset : offset + size]))
@@ -190,7 +198,7 @@ class SplitReader:
                 raise UserError(f"Shard {path} cannot be read: {error}") from None
             for offset, size, crc32 in rows["record"][first:last].tolist():
                 record = content[offset - start : offset - start + size]
-                if zlib.crc32(record) != crc32:
+                if zlib_ng.crc32(record) != crc32:  # three times as fast as zlib
                     raise UserError(
                         f"Shard {path} has changed since it was packed. Restore it or pack again."
                     )

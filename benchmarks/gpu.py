@@ -1,0 +1,163 @@
+"""The 300M model at 224 px in bf16 on one card, beside the usual recipe and a bare loop. It needs no Ray.
+
+usage: python -m benchmarks.gpu PACK OUT
+
+PACK is a pack of gray images, which are enlarged for this. Without a GPU a small model stands in, so that
+the benchmark itself can be tried. Each line is printed as it is measured, with the slowest last.
+"""
+
+import io
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+from torch.profiler import DeviceType, profile
+
+from benchmarks import usual_recipe
+from benchmarks.runs import job_for, on_ranks, row, saved, table
+from benchmarks.throughput import DTYPE, GPU, WARM_UP, bare, ours, per_second, recipe_rate, recipe_run
+from benchmarks.usual_loader import write_shard
+from pnpscale.cores import usable_cores
+from pnpscale.data.dataset import Dataset
+from pnpscale.data.reader import SplitReader
+from pnpscale.data.writer import Sample, write_dataset
+from pnpscale.engine.checkpoints import spread
+from pnpscale.job import Job
+from pnpscale.model.memory import GIB
+from pnpscale.sen.edits import Edit, edited
+from pnpscale.storage import locate
+
+SIDE, MATRIX = (224, 8192) if GPU else (32, 1024)
+MODEL = ["preset=node", "workers=1", "train.batch_size=256"] if GPU else ["sen.k_max=2"]
+STEPS, PROFILED_STEPS, EDITS, KERNELS = 33, 3, 10, 12
+
+
+def enlarge(pack: Path, out: Path) -> dict[str, Any]:
+    """The same images as our shards, and as JPEGs for the recipe."""
+    reader = SplitReader(Dataset.open(pack), "train", False)
+    cases = reader.read(np.arange(len(reader)))
+    images = [Image.fromarray(image[..., 0]).resize((SIDE, SIDE)) for image in cases.inputs["images"]]
+    samples = [
+        Sample(f"s{at}", np.asarray(image)[..., None], label, at)
+        for at, (image, label) in enumerate(zip(images, cases.labels.tolist(), strict=True))
+    ]
+    write_dataset(locate(out / "data"), "classify", [], {"train": samples, "val": samples[:8]}).commit()
+    write_shard(out / "jpegs.tar", map(jpeg, images), None, "L")
+    return {}
+
+
+def jpeg(image: Image.Image) -> bytes:
+    image.save(file := io.BytesIO(), "JPEG", quality=90)
+    return file.getvalue()
+
+
+def matrix_rate() -> float:
+    torch.set_num_threads(usable_cores())
+    matrix = torch.randn(MATRIX, MATRIX, dtype=DTYPE, device="cuda" if GPU else "cpu")
+    return max(2 * MATRIX**3 * per_second(partial(torch.mm, matrix, matrix), 50) for _ in range(2))
+
+
+def recipe(job: Job, shard: Path) -> float:
+    out = shard.with_name("times.json")
+    usual_recipe.work(recipe_run(job, shard, max(usable_cores() - 2, 1), out))
+    return recipe_rate(job, json.loads(out.read_text()))
+
+
+def inspected(job: Job) -> dict[str, Any]:
+    """Where a step's time goes, and what becomes of memory. On a CPU, that is the whole process's."""
+    from pnpscale.engine.loop import Run
+
+    torch.set_num_threads(usable_cores())
+    used = torch.cuda.memory_allocated if GPU else lambda: psutil.Process().memory_info().rss
+    run = Run(job)
+    run.take_steps(WARM_UP)
+    with profile() as profiler:
+        run.take_steps(WARM_UP + PROFILED_STEPS)
+    kind, own_time = (
+        (DeviceType.CUDA, "self_device_time_total") if GPU else (DeviceType.CPU, "self_cpu_time_total")
+    )
+    times = {
+        each.key: getattr(each, own_time) for each in profiler.key_averages() if each.device_type == kind
+    }
+    before = used()
+    for number in range(EDITS):
+        edit = Edit("gmlp0", "prune" if number % 2 else "grow", [100 + number // 2], "")
+        run._rebuild(spread(edited(run.engine.snapshot(), [edit], 0)), DTYPE)
+        run.take_steps(run.engine.step + 1)
+    return {
+        "times": times,
+        "before": before,
+        "after": used(),
+        "peak": torch.cuda.max_memory_allocated() if GPU else used(),
+    }
+
+
+def compiled(job: Job) -> dict[str, float]:
+    """With torch.compile on each gated unit. After an edit, only a unit of a new shape is compiled again."""
+    os.environ["TORCHDYNAMO_DISABLE"] = "0"
+    from pnpscale.engine.loop import Run
+
+    torch.set_num_threads(usable_cores())
+    run = Run(job)
+
+    def compile_and_step() -> float:
+        began = time.perf_counter()
+        for unit in run.engine.model.units.values():
+            unit.compile(dynamic=False)
+        run.take_steps(run.engine.step + 1)
+        return time.perf_counter() - began
+
+    torch._dynamo.config.recompile_limit = 100  # all units share one `forward`
+    first = compile_and_step()
+    run.take_steps(WARM_UP)
+    rate = (job.steps - 1 - WARM_UP) * job.batch_size * per_second(lambda: run.take_steps(job.steps - 1))
+    run._rebuild(spread(edited(run.engine.snapshot(), [Edit("gmlp0", "grow", [100], "")], 0)), DTYPE)
+    return {"rate": rate, "first": first, "again": compile_and_step()}
+
+
+def main(pack: Path, out: Path) -> None:
+    def measured(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        return saved(out / f"{name}.json", lambda: {"result": on_ranks(1, function, *arguments)[0]})["result"]
+
+    def speed(name: str, rate: float) -> None:
+        row(name, rate, f"{rate / usual:.2f}×", f"{rate * model.training_flops / peak:.0%}")
+
+    saved(out / "enlarged.json", enlarge, pack, out)
+    keys = *MODEL, "sen=fixed", "zero.stage=1", f"data.path={out}/data", f"train.steps={STEPS}"
+    muon, adamw = (
+        job_for(*keys, "run.checkpoint_seconds=1e9", f"run.dir={out}/{name}", f"train.optimizer={name}")
+        for name in ("muon", "adamw")
+    )
+    model, peak = muon.architecture, measured("matrix", matrix_rate)
+    usual = measured("recipe", recipe, adamw, out / "jpegs.tar")
+    print(f"\n{model.parameters:,} parameters at {SIDE} px in {DTYPE}, {muon.batch_size} samples a step")
+    table("", "Samples/s", "Of the recipe", f"Of {peak / 1e12:.3g} TFLOP/s")
+    speed("The usual recipe", usual)
+    speed("pnpscale", measured("muon", ours, muon))
+    speed("pnpscale with AdamW", measured("adamw", ours, adamw))
+    speed("A bare loop with AdamW", measured("bare", bare, adamw))
+    seen = measured("inspected", inspected, muon)
+    estimate = sum(muon.memory(model, 1, DTYPE.itemsize).values())
+    most, before, after = (seen[name] / GIB for name in ("peak", "before", "after"))
+    print(f"\nPeak memory is {most:.2f} GiB, and the estimate {estimate / GIB:.2f}.")
+    print(f"Between steps it is {before:.3f} GiB, and after {EDITS} edits {after:.3f}.\n")
+    for name, spent in sorted(seen["times"].items(), key=lambda each: -each[1])[:KERNELS]:
+        row(
+            f"{spent / sum(seen['times'].values()):.1%}", f"{spent / 1e3 / PROFILED_STEPS:.1f} ms", name[:120]
+        )
+    fused = measured("compiled", compiled, muon)
+    print(f"\nCompiling each unit took {fused['first']:.0f} s, and {fused['again']:.0f} s after an edit.")
+    speed("pnpscale, compiled", fused["rate"])
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:3]))
