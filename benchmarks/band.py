@@ -3,13 +3,14 @@
 usage: python -m benchmarks.band
 """
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from mapie.risk_control import BinaryClassificationController
-from scipy.special import expit, logit, ndtr
+from scipy.special import expit, logit, ndtr, ndtri
 
 from pnpscale.band import Band, certify
 from pnpscale.band.certificate import certify_classes
@@ -45,6 +46,22 @@ def patients_overlooked(random: Random) -> Band:
     return certify(*cases(random, 300, 8, 0.8)[:2])
 
 
+def unequal_patients(random: Random) -> Band:
+    """The harder fifth have eight images each. The true rate is the mean over patients."""
+    scores, labels, groups = cases(random, 300)
+    hard = np.where(labels, -1, 1) * logit(scores) + APART > ndtri(0.8)
+    copies = groups.repeat(1 + 7 * hard)
+    return certify(scores[copies], labels[copies], groups=copies)
+
+
+def ties(random: Random) -> Band:
+    """Logits are multiples of a half, and later rounded the unlucky way. Gives the band on unrounded ones."""
+    scores, labels, _ = cases(random, 300)
+    band = certify(expit(np.round(2 * logit(scores)) / 2), labels)
+    lower, upper = np.floor(2 * logit(band.lower) + 1e-5) + 0.5, np.ceil(2 * logit(band.upper) - 1e-5) - 0.5
+    return dataclasses.replace(band, lower=expit(lower / 2), upper=expit(upper / 2))
+
+
 def masks(random: Random) -> Band:
     truth = random.random((300, 8, 8)) < random.uniform(0.05, 0.4, (300, 1, 1))
     logits = 0.8**0.5 * random.normal(size=(300, 1, 1)) + 0.2**0.5 * random.normal(size=truth.shape)
@@ -54,7 +71,7 @@ def masks(random: Random) -> Band:
         torch.from_numpy(truth).byte(),
     )
     scores = score_pixels([outputs], truth.any((1, 2)).astype(np.uint8), np.arange(300), with_bins=True)
-    return certify_classes(scores.units, BandConfig())
+    return certify_classes(scores.units, BandConfig(), pixels=True)
 
 
 def true_errors(lower: float, upper: float) -> tuple[float, float]:
@@ -94,7 +111,7 @@ def failures(simulate: Callable[[Random], Band]) -> float:
 
 
 def main() -> None:
-    for simulate in (independent, patients, masks, patients_overlooked):
+    for simulate in (independent, ties, patients, unequal_patients, masks, patients_overlooked):
         print(f"{simulate.__name__}: the guarantee fails in {failures(simulate):.1%}", flush=True)
     print(
         "| Cases per class | Ours | MAPIE, Holm | MAPIE, fixed sequence | Ours wider |\n" + "| --- " * 5 + "|"

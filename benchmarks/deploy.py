@@ -1,4 +1,4 @@
-"""The pneumonia models on images unlike X-rays, and `predict` beside a ResNet-18 with a plain DataLoader.
+"""`predict` beside a ResNet-18 with a plain DataLoader.
 
 usage: python -m benchmarks.deploy SOURCES OUT
 """
@@ -9,10 +9,9 @@ import time
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 
-import pnpscale
-from benchmarks.runs import SEEDS, command, packed, whole_command
+from benchmarks.runs import command, packed, whole_command
 from pnpscale.data.files import list_images
 
 PEER = """
@@ -38,18 +37,6 @@ def seconds(action: Callable[[], object], repeats: int) -> float:
     return median(once() for _ in range(repeats))
 
 
-def unfamiliar(sources: Path, runs: list[Path], summaries: list[dict]) -> None:
-    for name in ("brain_mri", "breast_ultrasound"):
-        files = [file for file in list_images(f"{sources / name}.zip") if "_mask" not in file.name]
-        shares = [
-            mean(answer.decision == "undecided" for answer in pnpscale.load(run).stream(files))
-            for run in runs
-        ]
-        print(f"{name}: {mean(shares):.1%} of {len(files)} undecided, at least {min(shares):.1%}")
-    for split in ("val", "test"):
-        print(f"X-rays of {split}: {mean(run[split]['unfamiliar'] for run in summaries):.1%} unfamiliar")
-
-
 def speed(sources: Path, out: Path, run: Path) -> None:
     if not (folder := out / "data/xrays").exists():
         zipfile.ZipFile(sources / "pneumonia.zip").extractall(folder)
@@ -66,13 +53,8 @@ def speed(sources: Path, out: Path, run: Path) -> None:
 
 def main(sources: Path, out: Path) -> None:
     data = packed(sources, out, "pneumonia")
-    runs = [out / f"default/{data.name}-{seed}" for seed in SEEDS]
-    unfamiliar(
-        sources,
-        runs,
-        [whole_command(data, run, f"seed={seed}") for seed, run in enumerate(runs)],
-    )
-    speed(sources, out, runs[0])
+    whole_command(data, run := out / f"default/{data.name}-0", "seed=0")
+    speed(sources, out, run)
 
 
 if __name__ == "__main__":

@@ -96,16 +96,18 @@ def rare_class(scratch: Path) -> None:
     samples = [Sample(f"s{at}", noise[at % 64], int(at % 20 == 0), at) for at in range(12_000)]
     write_dataset(locate(scratch / "rare"), "classify", [], {"train": samples, "val": samples[:8]}).commit()
     job = job_for(f"data.path={scratch}/rare", f"run.dir={scratch}/run")
-    subset, rates = job.reader("train", job.repeats), []
-    for seed in range(ROUNDS):
+    subset, rates = job.reader("train", job.repeats), {False: [], True: []}
+    for seed, pinning in itertools.product(range(5), rates):
         steps = range(len(subset) // 128)
         read, start = psutil.Process().io_counters().read_chars, time.process_time()
         for arrays in subset.stream(training_samples(len(subset), 128, seed, step) for step in steps):
-            arrays.inputs["images"].copy()  # as pinning does
-        rates.append(128 * len(steps) / (time.process_time() - start))
+            if pinning:
+                arrays.inputs["images"].copy()
+        rates[pinning].append(128 * len(steps) / (time.process_time() - start))
         read = (psutil.Process().io_counters().read_chars - read) / subset.index["record"]["size"][0]
-    rate, per_sample = statistics.median(rates), read / 128 / len(steps)
-    print(f"With 5% positives: {rate:,.0f}, reading {per_sample:.2f} per sample used")
+    alone, copied = map(statistics.median, rates.values())
+    print(f"With 5% positives: {alone:,.0f}, and {copied:,.0f} with a copy such as pinning makes.")
+    print(f"It reads {read / 128 / len(steps):.2f} samples for each one used.")
 
 
 def main(folder: str) -> None:

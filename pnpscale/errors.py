@@ -15,3 +15,7 @@ class Diverged(UserError):
 
 class NotConnected(UserError):
     """The workers could not form their process group."""
+
+
+class Unreachable(UserError):
+    """A store did not answer, which may pass."""

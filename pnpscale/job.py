@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from upath import UPath
 
 from pnpscale.config.paths import new_run_dir
@@ -42,6 +43,7 @@ class Job:
     warmup: float
     interval: int
     started: float  # when the command began, as time.time()
+    left_out: dict[str, np.ndarray]  # by split, the samples that the model in `init` has met
 
     @cached_property
     def start(self) -> Start:
@@ -66,6 +68,7 @@ class Job:
         record["data"]["fingerprint"] = self.dataset.fingerprint
         if rows := self.start.preprocessing.rows:  # the same cells may be packed as other kinds or lengths
             record["data"]["fingerprint"] += f"-{zlib.crc32(repr(rows).encode()):08x}"
+        record["band"]["epsilon"] = self.config.band.epsilon
         record["model"]["token_width"] = self.architecture.token_width
         defaults = [key for key in RECIPE_KEYS if record["train"][key] is None]
         record["train"] |= dataclasses.asdict(self.recipe) | {"defaults": defaults}
@@ -83,9 +86,8 @@ class Job:
         labelled = 1 if all_cases else data.label_fraction
         fraction = {"train": labelled * data.train_fraction, "val": labelled}.get(split, 1)
         whole = SplitReader(self.dataset, split, self.task == "segment", self.start.preprocessing)
-        return Subset(
-            whole, fraction, data.shuffle_labels and split in ("train", "val"), self.config.seed, repeats
-        )
+        shuffled = data.shuffle_labels and split in ("train", "val")
+        return Subset(whole, fraction, shuffled, self.config.seed, repeats, self.left_out.get(split))
 
     @property
     def crops(self) -> int | None:
@@ -145,8 +147,8 @@ class Job:
         return step < self.steps and self.warmup * self.steps <= step <= last
 
 
-def prepare(config: TrainConfig, started: float) -> Job:
-    path = run_folder(config, "config.yaml") / "config.yaml"
+def prepare(config: TrainConfig, started: float, folder: UPath | None = None) -> Job:
+    path = (folder or run_folder(config, "config.yaml")) / "config.yaml"
     job = checked_job(config, path, started)
     record = job.record(config)
     record["sen"]["interval"] = job.interval
@@ -174,9 +176,11 @@ def checked_job(config: TrainConfig, record: UPath, started: float) -> Job:
     config.model.backbone_file = config.model.backbone_file and str(locate(config.model.backbone_file))
     dataset = Dataset.open(config.data.path) if config.data.path else _phantoms(folder / "phantoms")
     task = config.task or dataset.task
-    recipe = recipe_for(
-        _with_defaults_kept(config, record), dataset, Start(config, dataset, task).architecture
-    )
+    earlier = earlier_record(record) if has_results(folder) else {}
+    config.band.epsilon = config.band.epsilon or earlier.get("band.epsilon")
+    start = Start(config, dataset, task)
+    recipe = recipe_for(_with_defaults_kept(config, earlier), dataset, start.architecture)
+    check_shards(dataset)
     interval = config.sen.interval or min(math.ceil(recipe.steps / config.sen.validations), MAX_INTERVAL)
     job = Job(
         config,
@@ -190,15 +194,15 @@ def checked_job(config: TrainConfig, record: UPath, started: float) -> Job:
         recipe.warmup,
         interval,
         started,
+        start.met_before(),
     )
     _check_data(job)
     _check_settings(job)
     return job
 
 
-def _with_defaults_kept(config: TrainConfig, record: UPath) -> TrainConfig:
+def _with_defaults_kept(config: TrainConfig, earlier: dict[str, Any]) -> TrainConfig:
     """A run ends with the defaults that it began with, whichever release chose them."""
-    earlier = earlier_record(record) if has_results(record.parent) else {}
     kept: dict[str, Any] = {} if config.data.path else {"steps": PHANTOM_STEPS}
     kept |= {
         key: earlier.get(f"train.{key}") for key in earlier.get("train.defaults", RECIPE_KEYS) if earlier
@@ -213,7 +217,6 @@ def _phantoms(root: UPath) -> Dataset:
 
 def _check_data(job: Job) -> None:
     dataset = job.dataset
-    check_shards(dataset)
     labels = dataset.splits["train"].labels
     if job.task == "segment" and not dataset.has_masks:
         raise UserError(f"{dataset.root} has no masks. Pack it with task=segment.")
@@ -228,6 +231,10 @@ def _check_data(job: Job) -> None:
         )
     if not dataset.splits["val"].samples:
         raise UserError(f"{dataset.root} has no val split. Pack it again with more data.")
+    if job.left_out and job.left_out["val"].all():
+        raise UserError(
+            f"init has trained on all val cases of {dataset.root}. Pack it with splits_from= that run's data."
+        )
 
 
 def _check_pretraining(config: PretrainConfig) -> None:

@@ -1,17 +1,45 @@
-"""A ranged read from S3 that continues where a connection broke. s3fs would start it again."""
+"""What s3fs lacks: giving up on a silent store, and continuing a read where its connection broke."""
 
 import asyncio
+import functools
+import sys
+import time
+from typing import Any
 
 import aiohttp
+from botocore.exceptions import ConnectTimeoutError, ReadTimeoutError
 from fsspec.asyn import sync
 from s3fs import S3FileSystem
 from s3fs.core import S3_RETRYABLE_ERRORS
 from upath import UPath
 
+from pnpscale.errors import Unreachable
+
 ATTEMPTS = 5  # in a row without a byte of progress
+PATIENCE_SECONDS = 25  # after the first time-out, which itself takes 15
+
+
+@functools.cache
+def watch(store: S3FileSystem) -> None:
+    """s3fs retries botocore's retries, so a hung store would keep a command silent for minutes."""
+    silent_since = None
+
+    def after_attempt(caught_exception: Exception | None, **_: Any) -> None:
+        nonlocal silent_since
+        server = store.s3.meta.endpoint_url
+        if not isinstance(caught_exception, ConnectTimeoutError | ReadTimeoutError):
+            silent_since = None
+        elif silent_since is None:
+            silent_since = time.monotonic()
+            print(f"{server} does not answer. Trying again.", file=sys.stderr, flush=True)
+        elif time.monotonic() - silent_since > PATIENCE_SECONDS:
+            raise Unreachable(f"{server} does not answer. Check the store and the network, and run again.")
+
+    store.s3.meta.events.register_first("needs-retry.s3", after_attempt)
 
 
 def read_range(path: UPath, start: int, end: int) -> bytes:
+    watch(path.fs)
     return sync(path.fs.loop, _read_range, path.fs, path.path, start, end)
 
 

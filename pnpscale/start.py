@@ -4,12 +4,15 @@ import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from pnpscale.config.pretrain import PretrainConfig
 from pnpscale.config.train import ModelConfig, TrainConfig
 from pnpscale.data.dataset import Dataset, Preprocessing
 from pnpscale.errors import UserError
 from pnpscale.model.architecture import Architecture, RowShape
-from pnpscale.model.description import Description, read_description
+from pnpscale.model.description import Description, read_description, read_known
+from pnpscale.model.known_cases import TRAINED, KnownCases, known_among
 from pnpscale.sen.budget import starting_architecture
 from pnpscale.storage import locate
 
@@ -25,6 +28,24 @@ class Start:
     @cached_property
     def origin(self) -> Description | None:
         return read_description(locate(self.config.init)) if self.config.init else None
+
+    @property
+    def audit(self) -> list[str]:
+        """A shortcut that the earlier model has learned comes along with its weights."""
+        inherited = self.origin.provenance.get("audit", []) if self.origin else []
+        own = self.dataset.audit
+        return own + [f"In the data of init: {text}" for text in inherited if text not in own]
+
+    def known(self) -> list[KnownCases]:
+        """The cases whose labels the earlier model has learned from."""
+        known = read_known(locate(self.config.init)) if self.config.init else []
+        return [cases for cases in known if cases.use in TRAINED]
+
+    def met_before(self) -> dict[str, np.ndarray]:
+        """Which held-out samples cannot serve as such. Those that only validated may do so again."""
+        uses = {"val": ("train",), "calibration": TRAINED, "test": TRAINED}
+        known = self.known() if self.task != "pretrain" else []
+        return {split: known_among(self.dataset, split, known, uses[split]) for split in uses if known}
 
     @cached_property
     def preprocessing(self) -> Preprocessing:

@@ -11,8 +11,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from upath import UPath
+from upath.implementations.cloud import CloudPath
 
-from pnpscale.errors import Damaged, UserError
+from pnpscale.errors import Damaged, Unreachable, UserError
 
 Location = str | os.PathLike[str] | UPath
 
@@ -27,11 +28,32 @@ def locate(location: Location) -> UPath:
     if is_local(path):
         return path.expanduser().absolute()
     # Other processes write where we read, and s3fs would keep showing an old listing.
-    return UPath(path, use_listings_cache=False)
+    path = UPath(path, use_listings_cache=False)
+    if is_s3(path):
+        from pnpscale.s3 import watch
+
+        with reaching(path):
+            watch(path.fs)
+    return path
 
 
 def is_local(path: UPath) -> bool:
     return path.protocol in ("", "file", "local")
+
+
+def is_s3(path: UPath) -> bool:
+    return path.protocol in ("s3", "s3a")
+
+
+def make_folder(path: UPath) -> None:
+    """Object stores have no folders, and asking for one would create a mistyped bucket."""
+    if not isinstance(path, CloudPath):
+        path.mkdir(parents=True, exist_ok=True)
+
+
+def real_path(path: UPath) -> str:
+    """The same for all names of one place, with a slash at its end."""
+    return (os.path.realpath(path.path) if is_local(path) else str(path)).rstrip("/") + "/"
 
 
 @contextmanager
@@ -42,7 +64,7 @@ def reaching(path: UPath | str) -> Iterator[None]:
     except Exception as error:
         botocore = sys.modules.get("botocore.exceptions")  # slow to import, and not needed for local paths
         if botocore and isinstance(error, botocore.BotoCoreError):
-            raise UserError(f"{path} cannot be reached: {error}") from None
+            raise Unreachable(f"{path} cannot be reached: {error}") from None
         raise
 
 
@@ -50,7 +72,7 @@ def read_bytes(path: UPath, start: int, end: int) -> bytes:
     """The bytes from `start` to `end`, or to the end of the file."""
     if start >= end:
         return b""
-    if path.protocol not in ("s3", "s3a"):
+    if not is_s3(path):
         return path.fs.cat_file(path.path, start=start, end=end)
     from pnpscale.s3 import read_range
 
@@ -66,7 +88,7 @@ def read_chunks(path: UPath) -> Iterator[bytes]:
 
 def write_whole(path: UPath, content: bytes) -> None:
     """Readers see the old file or the new one, never a part. Object stores do that by themselves."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     if not is_local(path):
         path.write_bytes(content)
         return
@@ -79,6 +101,16 @@ def write_whole(path: UPath, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)  # a full disk gets the space back
+
+
+def write_new(path: UPath, content: bytes) -> None:
+    """Of all who try this at once, one succeeds. The others get FileExistsError."""
+    make_folder(path.parent)
+    if is_local(path):  # where fsspec would look first, and then write
+        with path.open("xb") as file:
+            file.write(content)
+    else:
+        path.fs.pipe_file(path.path, content, mode="create")
 
 
 def write_json(path: UPath, content: Any) -> None:

@@ -39,7 +39,7 @@ def test_a_stored_mixed_model_gives_its_stored_scores_on_stored_rows():
     cases = HeldOut(
         {"test": SplitReader(dataset, "test", False, bundle.description.preprocessing)}, "classify", 4
     )
-    scores = cases.judge(bundle.model, bundle.band, bundle.familiarity).probabilities.tolist()
+    scores = cases.judge(bundle.model, bundle.safeguards).probabilities.tolist()
     assert scores == pytest.approx(json.loads((STORED / "3/mixed/scores.json").read_text()), abs=1e-5)
 
 

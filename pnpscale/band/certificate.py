@@ -1,4 +1,4 @@
-"""The narrowest band whose two error rates are both at most ε, with probability 1 − δ.
+"""The narrowest band around 0.5 whose two error rates are both at most ε, with probability 1 − δ.
 
 Each rate is monotone in one threshold, so one bound at δ/2 per side certifies it (Learn-then-Test).
 """
@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 from pnpscale.band.decision import Band
 from pnpscale.config.band import BandConfig
 
+MARGIN = 1e-3  # of a logit: more than another batch, device or runtime changes it by
+
 
 @dataclass(frozen=True)
 class ClassScores:
@@ -20,13 +22,14 @@ class ClassScores:
 
     scores: np.ndarray
     weights: np.ndarray
+    members: np.ndarray  # each score's unit, counted from 0
     units: int
 
     @classmethod
     def of(cls, scores: np.ndarray, groups: np.ndarray | None = None) -> "ClassScores":
         groups = np.arange(len(scores)) if groups is None else groups
         _, unit, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-        return cls(scores, 1 / sizes[unit], len(sizes))
+        return cls(scores, 1 / sizes[unit], unit, len(sizes))
 
 
 def cases_needed(epsilon: float, delta: float) -> int:
@@ -47,7 +50,8 @@ def class_scores(
         return tuple(ClassScores.of(scores[labels == label], groups[labels == label]) for label in (0, 1))
     both, clear = ClassScores.of(scores[labels <= 1], groups[labels <= 1]), labels[labels <= 1]
     return tuple(
-        ClassScores(both.scores[clear == label], both.weights[clear == label], both.units) for label in (0, 1)
+        ClassScores(both.scores[own], both.weights[own], both.members[own], both.units)
+        for own in (clear == 0, clear == 1)
     )
 
 
@@ -79,7 +83,7 @@ def certify(
     return certify_classes(class_scores(scores, classes, units, joint), config)
 
 
-def certify_classes(classes: tuple[ClassScores, ...], config: BandConfig) -> Band:
+def certify_classes(classes: tuple[ClassScores, ...], config: BandConfig, pixels: bool = False) -> Band:
     """With too few cases, the fixed band stands in."""
     (negatives, positives), limits, delta = classes, config.limits, config.delta
     certified = config.rule != "fixed" and all(
@@ -88,32 +92,55 @@ def certify_classes(classes: tuple[ClassScores, ...], config: BandConfig) -> Ban
     )
     lower, upper = config.beta, 1 - config.alpha
     if certified:
-        upper = _threshold(negatives, 1, limits[0], delta / 2)
-        lower = _threshold(positives, -1, limits[1], delta / 2)
-    if upper < lower:  # any single cut between them keeps both bounds
-        lower = upper = min(max(0.5, upper), lower)
-    return Band(
-        lower, upper, max(limits), delta, certified, negatives.units, positives.units, config.rule, *limits
+        least_upper = _threshold(negatives, 1, limits[0], delta / 2)
+        most_lower = _threshold(positives, -1, limits[1], delta / 2)
+        # Classes that separate leave a gap where neither is usual. The band covers it, up to the fixed one.
+        lower = beyond_rounding(min(most_lower, max(least_upper, lower), 0.5), -1)
+        upper = beyond_rounding(max(least_upper, min(most_lower, upper), 0.5), 1)
+    unit = (
+        "pixels" if pixels else "patients" if any((side.weights < 1).any() for side in classes) else "cases"
     )
+    counts = negatives.units, positives.units
+    return Band(lower, upper, max(limits), delta, certified, *counts, config.rule, *limits, unit)
+
+
+def beyond_rounding(probability: float, direction: int) -> float:
+    """So that cases which tie with it stay on their side, also as probabilities in fp32."""
+    odds = probability * math.exp(direction * MARGIN)
+    moved = odds / (odds + 1 - probability)
+    coarse = probability * (1 + direction * 2**-22)
+    return min(max(moved, coarse), 1) if direction > 0 else min(moved, coarse)
 
 
 def _threshold(side: ClassScores, errors_lie: int, epsilon: float, delta: float) -> float:
     """The least extreme score beyond which (above for 1, below for -1) lies only a certifiable error."""
-    order = np.argsort(-errors_lie * side.scores, kind="stable")
-    # The weight ahead of each score. Ties with it are counted as errors but never are, which is safe.
-    errors = np.cumsum(side.weights[order]) - side.weights[order]
-    binary = bool((side.weights == 1).all())
-    allowed = bisect.bisect(errors, delta, key=lambda error: p_value(error, side.units, epsilon, binary))
-    return float(side.scores[order[max(allowed, 1) - 1]])
+    outward = errors_lie * side.scores
+
+    def fails(edge: float) -> bool:
+        errors = np.bincount(side.members, side.weights * (outward > edge), side.units)
+        return not is_below(errors, epsilon, delta, len(outward))
+
+    edges = np.unique(outward[side.weights > 0])[::-1]
+    return errors_lie * float(edges[max(bisect.bisect(edges, False, key=fails), 1) - 1])
 
 
-def p_value(errors: float, units: int, epsilon: float, binary: bool) -> float:
-    """A bound on the chance of so few errors if the true rate were ε: exact, or Hoeffding-Bentkus."""
-    from scipy.special import bdtr, rel_entr  # here, so that predicting does not wait for SciPy
+def is_below(errors: np.ndarray, epsilon: float, delta: float, cases: int) -> bool:
+    """Whether the units' shares of `errors` show, wrongly with a chance of at most δ, a mean below ε.
 
-    binomial = float(bdtr(min(math.ceil(errors - 1e-9), units), units, epsilon))
-    if binary:
-        return binomial
-    rate = min(max(errors / units, 0), epsilon)
-    hoeffding = math.exp(-units * (rel_entr(rate, epsilon) + rel_entr(1 - rate, 1 - epsilon)))
-    return min(hoeffding, math.e * binomial)
+    The bound is chosen by the number of `cases` alone, since choosing by the errors would void it.
+    """
+    from scipy.optimize import brentq  # here, so that predicting does not wait for SciPy
+    from scipy.special import bdtr, rel_entr
+
+    units = len(errors)
+    # Where few units have several cases, counting them as wholly wrong costs less than the exact bound gains.
+    if cases / units - 1 <= 0.5 / math.sqrt(units * min(epsilon, 1 - epsilon)):
+        return bool(bdtr(np.count_nonzero(errors > 1e-9), units, epsilon) <= delta)
+
+    def evidence(rate: float) -> float:
+        return units * (rel_entr(rate, epsilon) + rel_entr(1 - rate, 1 - epsilon)) + math.log(delta)
+
+    # A bet against ε (Waudby-Smith and Ramdas, 2024). At this stake it is never looser than Hoeffding's.
+    critical = brentq(evidence, 0, epsilon) if evidence(0) > 0 else 0
+    stake = (epsilon - critical) / (epsilon * (1 - epsilon))
+    return bool(np.log(np.maximum(1 + stake * (epsilon - errors), 1e-300)).sum() >= -math.log(delta))

@@ -24,6 +24,7 @@ class Band:
     rule: str = "class"  # as band.rule; under joint, both counts are of all cases
     epsilon_fp: float | None = None
     epsilon_fn: float | None = None
+    unit: str = "cases"  # what the limits are shares of: cases, patients or pixels
 
     @property
     def limits(self) -> tuple[float, float]:
@@ -35,6 +36,9 @@ class Band:
         with np.errstate(divide="ignore"):
             lower, upper = (np.log(edges) - np.log1p(-edges)).astype(np.float32).tolist()
         return logits < lower, logits > upper
+
+    def decision(self, probability: float) -> str:
+        return DECISIONS[1 + (probability > self.upper) - (probability < self.lower)]
 
     def choose(self, probabilities: ArrayLike, answers: tuple[Any, Any, Any] = DECISIONS) -> np.ndarray:
         """The first, second or third of `answers` for each probability below, in or above the band."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import betaincinv
 
-from pnpscale.band.certificate import ClassScores, p_value
+from pnpscale.band.certificate import ClassScores, is_below
 from pnpscale.band.decision import Band
 
 TAIL = 0.025
@@ -76,16 +76,16 @@ def decision_estimates(tally: Tally) -> dict[str, Estimate | None]:
     sizes, groups = tally.sizes, tally.groups
     right = np.column_stack([sizes[:, 0] - tally.found[:, 0], tally.found[:, 1]])
     specificity, sensitivity = (share(right[:, side], sizes[:, side], groups) for side in (0, 1))
-    # A mask counts once however large it is, as in the certificate.
-    wrong = tally.errors / np.maximum(sizes, 1)
+    rates = [_error_shares(tally, side, sizes[:, side]) for side in (0, 1)]
+    fpr, fnr = (share(errors, np.ones(len(errors)), np.arange(len(errors))) for errors in rates)
     return {
         "accuracy": share(right.sum(1), sizes.sum(1), groups),
         "sensitivity": sensitivity,
         "specificity": specificity,
         "youden_j": _youden_j(sensitivity, specificity) if sensitivity and specificity else None,
         "undecided": share(tally.zones[:, :2, 1].sum(1), sizes.sum(1), groups),
-        "fpr": share(wrong[:, 0], sizes[:, 0] > 0, groups),
-        "fnr": share(wrong[:, 1], sizes[:, 1] > 0, groups),
+        "fpr": fpr,
+        "fnr": fnr,
         "ambiguous_undecided": share(tally.zones[:, 2, 1], tally.zones[:, 2].sum(1), groups),
     }
 
@@ -104,17 +104,17 @@ def contradicted(band: Band, tally: Tally) -> list[str]:
     names = []
     for side, (name, limit) in enumerate(zip(("fpr", "fnr"), band.limits, strict=True)):
         sizes = tally.sizes.sum(1) if band.rule == "joint" else tally.sizes[:, side]
-        counted = sizes > 0
-        cases = ClassScores.of(tally.errors[counted, side] / sizes[counted], tally.groups[counted])
-        right = 1 - cases.scores
-        binary = bool((cases.weights == 1).all() and np.isin(right, (0, 1)).all())
-        if (
-            band.certified
-            and cases.units
-            and p_value(cases.weights @ right, cases.units, 1 - limit, binary) < TAIL
-        ):
+        errors = _error_shares(tally, side, sizes)
+        if band.certified and len(errors) and is_below(1 - errors, 1 - limit, TAIL, int(sizes.sum())):
             names.append(name)
     return names
+
+
+def _error_shares(tally: Tally, side: int, sizes: np.ndarray) -> np.ndarray:
+    """One for each patient, in which each mask counts once however large it is, as in the certificate."""
+    counted = sizes > 0
+    cases = ClassScores.of(tally.errors[counted, side] / sizes[counted], tally.groups[counted])
+    return np.bincount(cases.members, cases.weights * cases.scores, cases.units).clip(0, 1)
 
 
 def _share_below(side: ClassScores, scores: np.ndarray) -> np.ndarray:

@@ -12,39 +12,42 @@ import psutil
 from upath import UPath
 
 from pnpscale.cluster.connection import connected, on_cluster
-from pnpscale.cluster.lease import Lease, wait_until_free
 from pnpscale.cluster.signals import Signals
 from pnpscale.config.train import TrainConfig
 from pnpscale.errors import UserError
-from pnpscale.job import prepare
+from pnpscale.job import Job, prepare, run_folder
+from pnpscale.lease import Lease
 from pnpscale.report.progress import Display
 from pnpscale.report.summary import summary_text
-from pnpscale.storage import is_local, locate
+from pnpscale.storage import is_local
 
 
 def launch(config: TrainConfig) -> None:
     cluster = config.cluster
     if (cluster.min_workers or 0) > config.workers:
         raise UserError(f"cluster.min_workers={cluster.min_workers} is above workers={config.workers}.")
-    if config.run.dir:
-        wait_until_free(locate(config.run.dir))
-    job = prepare(config, started=time.time() - _age())
-    if job.finished:
-        print("This run is already finished.")
-    else:
-        with (
-            Lease(job.folder, cluster.lease_seconds, private=not on_cluster(cluster)) as lease,
-            output_to(job.folder / "train.log") as terminal,
-            Display(job, terminal) as display,
-            connected(cluster, config.workers),
-            Signals() as signals,
-        ):
-            from pnpscale.cluster.supervisor import Supervisor  # imports Ray, which has its settings only now
+    started, folder = time.time() - _age(), run_folder(config, "config.yaml")
+    with Lease(folder, cluster.lease_seconds, private=not on_cluster(cluster)) as lease:
+        job = prepare(config, started, folder)
+        if job.finished:
+            print("This run is already finished.")
+        else:
+            _train(job, lease)
+        print(summary_text(job))
 
-            Supervisor(job, lease, display, signals).run()
-        if not job.finished:
-            signals.exit_if_caught(job.folder)
-    print(summary_text(job))
+
+def _train(job: Job, lease: Lease) -> None:
+    with (
+        output_to(job.folder / "train.log") as terminal,
+        Display(job, terminal) as display,
+        connected(job.config.cluster, job.config.workers),
+        Signals() as signals,
+    ):
+        from pnpscale.cluster.supervisor import Supervisor  # imports Ray, which has its settings only now
+
+        Supervisor(job, lease, display, signals).run()
+    if not job.finished:
+        signals.exit_if_caught(job.folder)
 
 
 def _age() -> float:

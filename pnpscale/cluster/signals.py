@@ -12,6 +12,7 @@ from pnpscale.cluster.local import STOP_SIGNALS
 class Signals:
     def __init__(self) -> None:
         self.caught: int | None = None
+        self._interrupted = False
 
     def __enter__(self) -> Self:
         self._before = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
@@ -27,6 +28,7 @@ class Signals:
             sys.exit(128 + self.caught)
 
     def _note(self, number: int, _: object) -> None:
-        if self.caught and number == signal.SIGINT:  # not SIGTERM, which some senders repeat
+        if self._interrupted and number == signal.SIGINT:  # not SIGTERM, which some senders repeat
             raise KeyboardInterrupt
+        self._interrupted |= number == signal.SIGINT
         self.caught = self.caught or number

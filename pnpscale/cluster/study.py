@@ -8,16 +8,15 @@ from typing import TextIO
 
 from pnpscale.cluster.connection import connected, on_cluster
 from pnpscale.cluster.launch import output_to
-from pnpscale.cluster.lease import Lease, wait_until_free
 from pnpscale.cluster.signals import Signals
 from pnpscale.config.study import StudyConfig
 from pnpscale.errors import UserError
-from pnpscale.job import Job
-from pnpscale.storage import locate
+from pnpscale.job import Job, run_folder
+from pnpscale.lease import Lease
 from pnpscale.studies.claim import Claim
-from pnpscale.studies.plan import baseline, planned
+from pnpscale.studies.plan import RECORD, baseline, planned
 from pnpscale.studies.search import Search
-from pnpscale.studies.trials import Trial, write_trials
+from pnpscale.studies.trials import Trial, retry_failed, write_trials
 
 LOOK_SECONDS = 5
 
@@ -27,19 +26,19 @@ class _Stopped(Exception):
 
 
 def launch_study(config: StudyConfig) -> None:
-    if config.run.dir:
-        wait_until_free(locate(config.run.dir))
-    base = baseline(config)
+    folder = run_folder(config, RECORD)
     if config.run.dry:
-        print(planned(config, base, "GPU" if config.device == "cuda" else "CPU")[1])
+        print(planned(config, baseline(config, folder), "GPU" if config.device == "cuda" else "CPU")[1])
         return
-    with (
-        Lease(base.folder, config.cluster.lease_seconds, private=not on_cluster(config.cluster)) as lease,
-        output_to(base.folder / "study.log") as terminal,
-        connected(config.cluster, config.workers),
-        Signals() as signals,
-    ):
-        study = _run(config, base, lease, signals, terminal)
+    with Lease(folder, config.cluster.lease_seconds, private=not on_cluster(config.cluster)) as lease:
+        base = baseline(config, folder)
+        retry_failed(folder)
+        with (
+            output_to(folder / "study.log") as terminal,
+            connected(config.cluster, config.workers),
+            Signals() as signals,
+        ):
+            study = _run(config, base, lease, signals, terminal)
     signals.exit_if_caught(base.folder)
     if lease.stopping:
         write_trials(base.folder, study.trials)

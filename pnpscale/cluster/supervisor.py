@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator
 from functools import partial
 
-from pnpscale.cluster import lease as leases
+from pnpscale import lease as leases
 from pnpscale.cluster.local import private_scratch
 from pnpscale.cluster.preflight import check_nodes
 from pnpscale.cluster.signals import Signals

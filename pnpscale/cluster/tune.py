@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass
@@ -13,10 +14,10 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 from upath import UPath
 
-from pnpscale.cluster import lease as leases
+from pnpscale import lease as leases
 from pnpscale.cluster.local import private_scratch, restore_home
 from pnpscale.cluster.workers import POLL_SECONDS, WorkersLost, in_background, run_on_workers
-from pnpscale.errors import Diverged, UserError
+from pnpscale.errors import Diverged, Unreachable, UserError
 from pnpscale.journal import Follower
 from pnpscale.studies.search import RUNGS, Search, may_be_stopped
 from pnpscale.studies.trials import Trial
@@ -32,7 +33,7 @@ class Crew:
     slots: int  # trials at once
 
     def train(self, trials: list[Trial], while_waiting: Callable[[], None] = lambda: None) -> None:
-        """One after another in the same workers, which are replaced if they are lost."""
+        """One after another in the same workers, which are replaced after a loss or an outage."""
         restore_home()
         config, losses = trials[0].base.config, 0
         while (left := _pending(trials)) and leases.is_current(self.folder, self.term):
@@ -41,13 +42,16 @@ class Crew:
                 run_on_workers(
                     work, config.workers, self.resource == "GPU", threads=1, while_waiting=while_waiting
                 )
-            except (WorkersLost, UserError) as error:
+            except (WorkersLost, OSError, UserError) as error:
                 if not (current := _pending(left)):
                     return
                 losses = losses + 1 if current[0] is left[0] else 1
-                if isinstance(error, UserError) or losses > config.cluster.retries:
+                may_pass = isinstance(error, WorkersLost | OSError | Unreachable)
+                if not may_pass or losses > config.cluster.retries:
                     current[0].end("failed", error)
                     losses = 0
+                else:
+                    time.sleep(min(2**losses, config.cluster.lease_seconds))
 
 
 def run_trials(trials: list[Trial], crew: Crew, while_waiting: Callable[[], None]) -> None:

@@ -4,11 +4,16 @@ from dataclasses import dataclass
 
 from pnpscale.config.schema import setting
 
+EPSILON = 0.05
+
 
 @dataclass
 class BandConfig:
-    epsilon: float = setting(
-        0.05, "The most negatives called P, and positives called not-P.", between=(0, 0.5)
+    epsilon: float | None = setting(
+        None,
+        f"The most negatives called P, and positives called not-P. By default {EPSILON}, and for masks the "
+        "tightest that leaves at most a tenth of the validation pixels undecided.",
+        between=(0, 0.5),
     )
     epsilon_fp: float | None = setting(None, "Replaces epsilon for negatives called P.", between=(0, 1))
     epsilon_fn: float | None = setting(None, "Replaces epsilon for positives called not-P.", between=(0, 1))
@@ -24,4 +29,4 @@ class BandConfig:
 
     @property
     def limits(self) -> tuple[float, float]:
-        return self.epsilon_fp or self.epsilon, self.epsilon_fn or self.epsilon
+        return self.epsilon_fp or self.epsilon or EPSILON, self.epsilon_fn or self.epsilon or EPSILON

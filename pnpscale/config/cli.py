@@ -50,14 +50,18 @@ def run_command(name: str, schema: type[Config], action: Callable[[Config], obje
 def parse(name: str, schema: type[Config], arguments: Sequence[str]) -> Config:
     fields = {key: field for key, field, _ in settings(schema())}
     groups, overrides = _groups(name), []
-    literals: dict[str, str | list[str]] = {}
+    literals: dict[str, str | list[str] | None] = {}
     for argument in _with_files(arguments, fields, groups):
         key, equals, value = argument.partition("=")
         if not equals:
             raise UserError(f"'{argument}' is not of the form key=value. See --help.")
         _check_key(key, value, fields, groups)
         # Hydra's grammar rejects or rewrites ordinary paths, class names and regular expressions.
-        if key in fields and fields[key].type in (str, str | None):
+        if key in fields and fields[key].type in (str, str | None) and value.lower() == "null":
+            if fields[key].type is str:
+                raise UserError(f"{key} needs a value. If null is its name, write {key}=\"'{value}'\".")
+            literals[key] = None
+        elif key in fields and fields[key].type in (str, str | None):
             literals[key] = _literal(value)
         elif key in fields and fields[key].type == list[str]:
             items = value[1:-1].split(",") if re.fullmatch(r"\[.*\]", value) else [value]
@@ -133,7 +137,9 @@ def _with_files(
 def _arguments(key: str, value: Any) -> list[str]:
     if isinstance(value, dict):
         return [f"{key}.{name}={item}" for name, item in value.items()]
-    return [f"{key}=[{','.join(map(str, value))}]" if isinstance(value, list) else f"{key}={value}"]
+    if isinstance(value, list):
+        return [f"{key}=[{','.join(map(str, value))}]"]
+    return [f"{key}='{value}'" if str(value).lower() == "null" else f"{key}={value}"]
 
 
 def _check_key(

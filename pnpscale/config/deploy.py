@@ -27,7 +27,8 @@ class PackedData:
 class PredictConfig:
     """Answer P, not-P or undecided for every image or table row, in out/predictions.csv.
 
-    A segmentation model also writes out/masks/, where 255 is P, 0 is not-P and 128 is undecided.
+    A segmentation model also writes its best masks to out/masks/, where 255 is P and 0 is not-P, and to
+    out/bands/ the same with 128 for what is undecided.
     """
 
     model: str = _model()

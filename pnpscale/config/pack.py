@@ -56,6 +56,9 @@ class PackConfig:
         None, "The folder name or name suffix that marks masks, if it is not a usual one such as mask or gt."
     )
     resplit: bool = setting(False, "Disregard the source's own splits and make new ones.")
+    splits_from: str | None = setting(
+        None, "An earlier pack whose cases keep their splits. By default, the one that out replaces."
+    )
     test_fraction: float = setting(0.15, "The share for a test split, if none is given.", least=0, most=0.4)
     val_fraction: float = setting(
         0.1, "The share for a validation split, if none is given.", between=(0, 0.3)

@@ -1,6 +1,7 @@
 """What a command's paths mean under `ray job submit`, whose working directory is a temporary copy."""
 
 import os
+import secrets
 import time
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,10 @@ from pnpscale.config.schema import assign, settings
 from pnpscale.errors import UserError
 from pnpscale.storage import is_local, locate
 
-INPUTS, OUTPUTS = ("data.path", "model", "source", "init", "model.backbone_file"), ("out", "run.dir")
+INPUTS, OUTPUTS = (
+    ("data.path", "model", "source", "splits_from", "init", "model.backbone_file"),
+    ("out", "run.dir"),
+)
 
 
 def in_job() -> bool:
@@ -18,7 +22,7 @@ def in_job() -> bool:
 
 
 def new_run_dir() -> str:
-    return f"runs/{time.strftime('%Y-%m-%d-%H%M%S')}"
+    return f"runs/{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
 def leave_job_directory(config: Any) -> None:

@@ -16,14 +16,16 @@ from pnpscale.data.tables import ImageNames
 from pnpscale.errors import UserError
 
 
-def read_cells(sheet: Sheet, kinds: Mapping[str, str], decimal: str | None) -> Iterator[tuple[Cells, str]]:
+def read_cells(
+    sheet: Sheet, kinds: Mapping[str, str], decimal: str | None, usual: str | None = None
+) -> Iterator[tuple[Cells, str]]:
     """Each row's fields and texts, and what is wrong with it, if anything. `kinds` is by column."""
     if missing := [name for name in kinds if name not in sheet.columns]:
         raise UserError(
             f"{sheet.name} lacks the column {some(missing, 30)}. It has: {some(sheet.columns, 30)}."
         )
     numeric = (cell for name, kind in kinds.items() if kind == "number" for cell in set(sheet.columns[name]))
-    numbers = Numbers(sheet.name, numeric, sheet.separator, decimal)
+    numbers = Numbers(sheet.name, numeric, sheet.separator, decimal, usual)
     readers: dict[str, Callable[[str], float | str | None]] = {
         "number": lru_cache(2**16)(lambda cell: "" if is_no_number(cell) else numbers.value(cell)),
         "category": lru_cache(2**16)(

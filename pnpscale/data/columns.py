@@ -68,7 +68,10 @@ def patients_from_rows(rows: Rows, group: str | None, findings: Findings) -> str
         f"Each of the {len({item.patient for item in cells})} values of '{column}' stays in one split."
     )
     if missing := {item.name for item, _ in rows if item not in cells}:
-        findings.warn(f"These have no '{column}', so each counts as a patient of its own: {some(missing)}.")
+        findings.doubt(
+            f"{len(missing)} cases have no '{column}', so each counts as a patient of its own.",
+            f"They are {some(missing)}.",
+        )
     return column
 
 

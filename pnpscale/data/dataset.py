@@ -16,8 +16,12 @@ from pnpscale.data.encoding import RowEncoding
 from pnpscale.errors import UserError
 from pnpscale.storage import Location, locate, read_manifest, write_manifest
 
-FORMAT = 2
+FORMAT = 3
 SPLITS = ("train", "val", "calibration", "test")
+_ONLY_PACKED_MASKS = (
+    "This pack has its masks only at the packed size, so the figures may not hold at the files' own. "
+    "Pack it again."
+)
 
 
 class Label(IntEnum):
@@ -45,6 +49,7 @@ INDEX = np.dtype(
     ]
 )
 ROW_INDEX = np.dtype([*INDEX.descr, ("row", MEMBER)])  # where samples have fields or text
+MASK_INDEX = np.dtype([*INDEX.descr, ("truth", MEMBER)])  # where masks are also kept at their files' size
 
 
 @dataclass(frozen=True)
@@ -105,6 +110,11 @@ class Dataset:
     foreign: bool = False  # the shards are another program's: named in full, and decoded as they are read
     mask_encoding: dict[str, Any] | None = None  # how to read the masks in foreign shards
     folder: str = ""  # where the files are, below the root, while a pack is being replaced
+    classes: dict[str, int] = dataclasses.field(
+        default_factory=dict
+    )  # the `Label` of each class or mask value
+    audit: list[str] = dataclasses.field(default_factory=list)  # what casts doubt on any model of this data
+    splitting: dict[str, Any] = dataclasses.field(default_factory=dict)  # the keys that decided the splits
 
     @classmethod
     def open(cls, location: Location) -> "Dataset":
@@ -116,6 +126,8 @@ class Dataset:
                 name: Split([Shard(**shard) for shard in split["shards"]], split["labels"])
                 for name, split in manifest["splits"].items()
             }
+            if "audit" not in manifest and manifest["has_masks"] and not manifest.get("foreign"):
+                manifest["audit"] = [_ONLY_PACKED_MASKS]
             return cls(root, **manifest)
         except (KeyError, TypeError, AttributeError):
             raise UserError(f"{root / 'dataset.json'} is damaged. Restore it or pack again.") from None
@@ -131,14 +143,23 @@ class Dataset:
         return [locate(name) if self.foreign else self.root / self.folder / name for name in names]
 
     def index(self, split: str) -> np.ndarray:
-        path = self.root / self.folder / f"{split}.index.npy"
+        index = self._array(f"{split}.index.npy")
+        if index.dtype not in ([ROW_INDEX] if self.preprocessing.rows else [INDEX, MASK_INDEX]):
+            raise UserError(f"{self.root} has an index that is not in this release's layout. Pack again.")
+        return index
+
+    def source_keys(self, split: str) -> np.ndarray:
+        """A digest of what each sample was packed from, or 0 where the pack has none."""
+        if not self.splitting:
+            return np.zeros(self.splits[split].samples, np.uint64)
+        return self._array(f"{split}.keys.npy")
+
+    def _array(self, name: str) -> np.ndarray:
+        path = self.root / self.folder / name
         try:
-            index = np.load(io.BytesIO(path.read_bytes()), allow_pickle=False)
+            return np.load(io.BytesIO(path.read_bytes()), allow_pickle=False)
         except (FileNotFoundError, ValueError, EOFError):
             raise UserError(f"{path} is missing or damaged. Restore it or pack again.") from None
-        if index.dtype != (ROW_INDEX if self.preprocessing.rows else INDEX):
-            raise UserError(f"{path} is not an index in this release's layout. Pack again.")
-        return index
 
     def sources(self, split: str) -> list[str]:
         """What each sample of a split was packed from. Generated data has only their numbers."""

@@ -38,7 +38,7 @@ def report_duplicates(items: list[Item], findings: Findings) -> None:
         findings.note(f"{sum(map(len, sets))} {findings.noun} are duplicates, in {len(sets)} sets.")
     if conflicts := list(filter(has_conflict, sets)):
         examples = some((" = ".join(item.name for item in members[:3]) for members in conflicts), 3)
-        findings.warn(f"Labels conflict within {len(conflicts)} sets of duplicates: {examples}.")
+        findings.doubt(f"Labels conflict within {len(conflicts)} sets of duplicates.", f"See {examples}.")
 
 
 def duplicate_sets(items: list[Item]) -> list[list[Item]]:

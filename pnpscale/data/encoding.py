@@ -50,6 +50,7 @@ class RowEncoding:
     usual_words: int
     image_column: str | None = None
     id_column: str | None = None
+    decimal: str | None = dataclasses.field(default=None, repr=False, compare=False)  # as given to pack
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "RowEncoding":
@@ -84,6 +85,11 @@ class RowEncoding:
             | dict.fromkeys(self.texts, "text")
             | ({self.image_column: "image"} if self.image_column else {})
         )
+
+    @property
+    def trait_names(self) -> list[str]:
+        fields = [f"the column '{field.name}'" for field in self.fields]
+        return [*fields * 3, "the texts' lengths", "the texts' wording", "having an image"]
 
     @property
     def slots(self) -> int:
@@ -137,7 +143,9 @@ class RowEncoding:
         if field.categories is None and isinstance(cell, float):
             # Linear near the centre and logarithmic far from it, so that no outlier drowns the rest.
             return self._firsts[slot], 2 * math.asinh((cell - field.centre) / field.scale / 2)
-        return self._categories[slot].get(cell, FIRST_UNKNOWN + slot), 0
+        symbol = self._categories[slot].get(cell)
+        # The model ignores an unknown's value, which tells a new spelling from an empty cell.
+        return (symbol, 0) if symbol else (FIRST_UNKNOWN + slot, cell is not None)
 
     @cached_property
     def _firsts(self) -> list[int]:

@@ -15,13 +15,14 @@ from typing import IO
 from upath import UPath
 
 from pnpscale.errors import UserError
-from pnpscale.storage import is_local, locate, reaching, read_bytes, read_chunks
+from pnpscale.storage import is_local, locate, reaching, read_bytes, read_chunks, real_path
 
 MAX_FILE_BYTES = 2**30
 # Volumes are listed too, so that they are refused by name and not passed over.
 VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mgz")
 IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm"),
+    *(".pnm", ".pbm", ".jp2", ".avif"),
     *(".dcm", ".dicom", ".ima", *VOLUME_SUFFIXES),
 )
 _LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "dicomdir", "@eadir", "$recycle.bin"}
@@ -56,18 +57,26 @@ class SourceFile:
             raise UserError(f"the file cannot be read: {error}") from None
 
 
-def list_files(source: str) -> list[SourceFile]:
+def list_files(source: str, with_litter: bool = False) -> list[SourceFile]:
     root = locate(source)
     with reaching(root):
         if not root.exists():
             raise UserError(f"{root} does not exist.")
     if root.is_dir():
-        files = list(_walk_local(Path(root.path), "", ()) if is_local(root) else _walk_remote(root))
+        local = is_local(root)
+        files = list(_walk_local(Path(root.path), "", (), with_litter) if local else _walk_remote(root))
     elif root.suffix.lower() == ".zip":
         files = _list_zip(root)
     else:
-        files = [SourceFile(root.name, root, root.stat().st_size)]
-    return sorted((file for file in files if not is_litter(file.name)), key=lambda file: file.name)
+        return [SourceFile(root.name, root, root.stat().st_size)]
+    kept = (file for file in files if with_litter or not is_litter(file.name))
+    return sorted(kept, key=lambda file: file.name)
+
+
+def outside(files: list[SourceFile], places: list[UPath]) -> list[SourceFile]:
+    """Without those that lie in one of the places, under whatever name."""
+    inside = tuple(real_path(place) for place in places if place.exists())
+    return [file for file in files if not (inside and real_path(file.path).startswith(inside))]
 
 
 def list_images(source: str) -> list[SourceFile]:
@@ -102,7 +111,9 @@ def is_litter(name: str) -> bool:
     return any(part.startswith((".", "~$")) or part.lower() in _LITTER for part in name.split("/"))
 
 
-def _walk_local(folder: Path, prefix: str, ancestors: tuple[Path, ...]) -> Iterator[SourceFile]:
+def _walk_local(
+    folder: Path, prefix: str, ancestors: tuple[Path, ...], with_litter: bool
+) -> Iterator[SourceFile]:
     """Follows links, as data sets are often assembled from them, but not in a circle."""
     if (real := folder.resolve()) in ancestors:
         return
@@ -111,8 +122,8 @@ def _walk_local(folder: Path, prefix: str, ancestors: tuple[Path, ...]) -> Itera
         name = prefix + os.fsencode(entry.name).decode(errors="backslashreplace")
         if not entry.is_dir():
             yield SourceFile(name, UPath(entry.path), entry.stat().st_size if entry.is_file() else 0)
-        elif not is_litter(entry.name):
-            yield from _walk_local(Path(entry.path), name + "/", (*ancestors, real))
+        elif with_litter or not is_litter(entry.name):
+            yield from _walk_local(Path(entry.path), name + "/", (*ancestors, real), with_litter)
 
 
 def _walk_remote(root: UPath) -> Iterator[SourceFile]:

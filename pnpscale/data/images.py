@@ -16,7 +16,7 @@ MAX_PIXELS = 64_000_000
 TOO_LARGE = f"it has more than the limit of {MAX_PIXELS // 10**6} megapixels; cut it into tiles"
 VOLUME = "it is a volume or a sequence, and only 2-D images are supported; export its slices"
 # Pillow knows many more, and hands some of them to other programs.
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "PPM")
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "AVIF")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ORIENTATION = 274  # the EXIF and TIFF tag
 _PNG_DEPTH = 24  # the byte of the header that holds it
@@ -64,6 +64,13 @@ def open_upright(content: bytes) -> Image.Image:
     image.load()
     ImageOps.exif_transpose(image, in_place=True)
     return image
+
+
+def is_picture(start: bytes) -> bool:
+    """By a file's first bytes."""
+    Image.init()
+    accepts = (Image.OPEN[name][1] for name in _FORMATS if name in Image.OPEN)
+    return is_dicom(start) or start.startswith(_TIFF_STARTS) or any(test and test(start) for test in accepts)
 
 
 def is_npy(content: bytes) -> bool:

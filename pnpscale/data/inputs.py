@@ -1,6 +1,9 @@
 """What users hand to a model, to named cases."""
 
+import dataclasses
 import os
+import posixpath
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +15,8 @@ from upath import UPath
 from pnpscale.data.cells import ImageFinder, is_missing, read_cells
 from pnpscale.data.delimited import column_key
 from pnpscale.data.encoding import Cells, RowEncoding
-from pnpscale.data.files import SourceFile, list_files, list_images
+from pnpscale.data.files import SourceFile, is_image, is_litter, list_files
+from pnpscale.data.images import is_picture
 from pnpscale.data.items import some
 from pnpscale.data.kinds import kind_of
 from pnpscale.data.sheets import SHEET_SUFFIXES, Sheet, read_sheet, sheet_of, sheets_among
@@ -30,6 +34,7 @@ class Case:
     cells: Cells | None = None
     fault: str = ""  # why it cannot be read
     id: str | None = None
+    full_name: str = ""  # tells it from a case with the same `source` under another input
 
 
 def image_cases(inputs: Any) -> Iterator[Case]:
@@ -41,11 +46,41 @@ def image_cases(inputs: Any) -> Iterator[Case]:
         if isinstance(item, SourceFile):
             yield Case(item.name, item)
         elif isinstance(item, PATHS) and str(item).lower().endswith(SHEET_SUFFIXES):
-            yield from _listed_images(str(item))
+            yield from _under(str(item), _listed_images(str(item)))
         elif isinstance(item, PATHS):
-            yield from (Case(file.name, file) for file in list_images(str(item)))
+            images, others = images_among(list_files(str(item), with_litter=True), str(item))
+            if others := [file for file in others if not is_litter(file.name)]:
+                warnings.warn(passed_over(others), stacklevel=2)
+            yield from _under(str(item), (Case(file.name, file) for file in images))
         else:
             yield Case(str(position), _pixels(item))
+
+
+def images_among(files: list[SourceFile], source: str) -> tuple[list[SourceFile], list[SourceFile]]:
+    """The files that get a row, by their names or their content, and the others."""
+
+    def gets_a_row(file: SourceFile) -> bool:
+        if is_litter(file.name) or file.name.lower().endswith((".json", ".xml", *SHEET_SUFFIXES)):
+            return False
+        try:
+            return is_image(file) or is_picture(file.read(132))
+        except UserError:  # its row will say why it cannot be read
+            return True
+
+    images = dict.fromkeys(filter(gets_a_row, files))
+    if not images:
+        raise UserError(f"{source} holds no PNG, JPEG, TIFF, BMP or DICOM images.")
+    return list(images), [file for file in files if file not in images]
+
+
+def passed_over(files: list[SourceFile]) -> str:
+    return f"{len(files):,} files hold no case, and were passed over: {some(file.name for file in files)}."
+
+
+def _under(source: str, cases: Iterable[Case]) -> Iterator[Case]:
+    is_one_file = locate(source).is_file() and not source.lower().endswith(".zip")
+    root = posixpath.dirname(source) if is_one_file else source
+    return (dataclasses.replace(case, full_name=posixpath.join(root, case.source)) for case in cases)
 
 
 def row_cases(inputs: Any, encoding: RowEncoding, decimal: str | None) -> Iterator[Case]:
@@ -60,7 +95,7 @@ def row_cases(inputs: Any, encoding: RowEncoding, decimal: str | None) -> Iterat
         items = [{encoding.texts[0]: item} if isinstance(item, str) else item for item in items]
     if all(isinstance(item, PATHS) for item in items):
         for item in items:
-            yield from _from_files(str(item), encoding, decimal)
+            yield from _under(str(item), _from_files(str(item), encoding, decimal))
     elif all(isinstance(item, Mapping) for item in items):
         yield from _from_mappings(items, encoding, decimal)
     else:
@@ -97,7 +132,7 @@ def _listed_images(source: str) -> Iterator[Case]:
 def _from_sheet(
     sheet: Sheet, finder: ImageFinder, encoding: RowEncoding, decimal: str | None
 ) -> Iterator[Case]:
-    for row, (cells, fault) in enumerate(read_cells(sheet, encoding.columns, decimal)):
+    for row, (cells, fault) in enumerate(read_cells(sheet, encoding.columns, decimal, encoding.decimal)):
         image, unfound = finder.find(
             sheet.columns[encoding.image_column][row] if encoding.image_column else ""
         )

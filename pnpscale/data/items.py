@@ -45,6 +45,8 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     problems: list[tuple[str, str]] = field(default_factory=list)  # a file, and why it cannot be packed
     left_out: list[tuple[str, str]] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # the warnings that go with each model, without names
+    classes: dict[str, int] = field(default_factory=dict)  # which classes were read as not-P and as P
 
     def note(self, text: str) -> None:
         self.notes.append(text)
@@ -53,6 +55,11 @@ class Findings:
     def warn(self, text: str) -> None:
         self.warnings.append(text)
         print(f"warning: {text}", flush=True)
+
+    def doubt(self, text: str, advice: str = "") -> None:
+        """Only the advice may name a case."""
+        self.doubts.append(text)
+        self.warn(f"{text} {advice}".strip())
 
     def settle_problems(self, items: list[Item], skip: bool) -> list[Item]:
         """Stop with all the problems at once, or return the items that have none."""

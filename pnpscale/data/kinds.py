@@ -122,9 +122,9 @@ def column_aucs(items: list[Item], kinds: Mapping[str, str], findings: Findings)
             ranked = plain_auc(np.array([-np.inf if cell is None else cell for cell in cells]), positive)
             aucs[name] = max(aucs[name], ranked, 1 - ranked)
     if telling := [name for name, auc in aucs.items() if auc >= TELLING_AUC]:
-        findings.warn(
-            f"Possible leak: the column {some(telling)} alone gives the label away. If it is known only once "
-            "the answer is, leave it out with exclude=."
+        findings.doubt(
+            f"Possible leak: the column {some(telling)} alone gives the label away.",
+            "If it is known only once the answer is, leave it out with exclude=.",
         )
     return aucs
 

@@ -69,6 +69,8 @@ def assign_labels(items: list[Item], config: PackConfig, findings: Findings) -> 
     for item in items:
         if item.category is not None:
             item.label = meanings.get(label_key(item.category), Label.NOT_P)
+    clear = {key: int(meanings.get(key, Label.NOT_P)) for key in classes}
+    findings.classes = {key: label for key, label in clear.items() if label <= Label.P}
     by_label = {
         label: [name for key, name in classes.items() if meanings.get(key, Label.NOT_P) == label]
         for label in Label

@@ -1,5 +1,6 @@
 """Mask files to `Label` pixels, by one encoding that is decided for the whole set."""
 
+import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,18 +36,10 @@ class MaskEncoding:
     blurred: bool  # all masks are cut at the threshold, and not only JPEG files
     threshold: int
 
-    def load(self, contents: Sequence[bytes], size: int) -> np.ndarray:
-        """The union of an image's masks, size × size."""
+    def load(self, contents: Sequence[bytes]) -> np.ndarray:
+        """The union of an image's masks."""
         layers = np.stack([self._labels(content) for content in contents])
-        labels = np.where((layers == Label.P).any(0), np.uint8(Label.P), layers.max(0))
-        areas = np.zeros((len(Label), size, size), np.float32)
-        for label in np.flatnonzero(np.bincount(labels.ravel())):
-            region = Image.fromarray((labels == label).astype(np.float32))
-            areas[label] = np.asarray(region.resize((size, size), Image.Resampling.BILINEAR))
-        mask = areas.argmax(0).astype(np.uint8)
-        if areas[Label.P].any() and not (mask == Label.P).any():
-            mask.flat[areas[Label.P].argmax()] = Label.P  # a tiny lesion must not turn into a healthy image
-        return mask
+        return np.where((layers == Label.P).any(0), np.uint8(Label.P), layers.max(0))
 
     def _labels(self, content: bytes) -> np.ndarray:
         values, jpeg = _read(content)
@@ -56,6 +49,26 @@ class MaskEncoding:
         labels[np.isin(values, self.ambiguous)] = Label.AMBIGUOUS
         labels[np.isin(values, self.ignore)] = Label.IGNORE
         return labels
+
+
+def resized(labels: np.ndarray, size: int) -> np.ndarray:
+    areas = np.zeros((len(Label), size, size), np.float32)
+    for label in np.flatnonzero(np.bincount(labels.ravel())):
+        region = Image.fromarray((labels == label).astype(np.float32))
+        areas[label] = np.asarray(region.resize((size, size), Image.Resampling.BILINEAR))
+    mask = areas.argmax(0).astype(np.uint8)
+    if areas[Label.P].any() and not (mask == Label.P).any():
+        mask.flat[areas[Label.P].argmax()] = Label.P  # a tiny lesion must not turn into a healthy image
+    return mask
+
+
+def compressed(labels: np.ndarray) -> bytes:
+    np.savez_compressed(file := io.BytesIO(), labels=labels)
+    return file.getvalue()
+
+
+def decompressed(content: bytes) -> np.ndarray:
+    return np.load(io.BytesIO(content))["labels"]
 
 
 def summarise(content: bytes) -> MaskSummary:
@@ -99,6 +112,8 @@ def decide_encoding(masks: Sequence[MaskSummary], config: PackConfig, findings: 
             )
         if not ignore and _VOID not in positive + ambiguous and _has_void(exact, values):
             ignore = [_VOID]
+        for value in values - {*ambiguous, *ignore}:
+            findings.classes[_listed({value})] = int(value in positive if positive else value != 0)
         meanings = ((ambiguous, "ambiguous"), (ignore, "ignored"), (positive, "P"))
         decided = [f"{word}: {_listed(set(chosen))}" for chosen, word in meanings if chosen]
         decided.append("not-P: the rest" if positive else "not-P: 0; P: the rest")

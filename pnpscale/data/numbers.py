@@ -32,8 +32,12 @@ def readings(cell: str) -> dict[str, float]:
 class Numbers:
     """The numbers of one file. Its other cells tell what 1,234 and 1.234 mean."""
 
-    def __init__(self, name: str, cells: Iterable[str], separator: str, decimal: str | None) -> None:
+    def __init__(
+        self, name: str, cells: Iterable[str], separator: str, decimal: str | None, usual: str | None = None
+    ) -> None:
+        """`usual` is the mark that the model's own table was said to have."""
         self._name, self._cells, self._separator = name, cells, separator
+        self._usual = usual if separator != "," else None
         self._given = decimal or ("" if separator else ".")
 
     @cached_property
@@ -49,6 +53,8 @@ class Numbers:
             return next(iter(found.values()), None)
         if len(self._marks) == 1:
             return found[min(self._marks)]
+        if not self._marks and self._usual:
+            return found[self._usual]
         # Where the comma is the decimal mark, spreadsheets separate by semicolons.
         if not self._marks and "." in cell and self._separator != ";":
             return found["."]

@@ -13,36 +13,47 @@ from pnpscale.data.dataset import SPLITS, Dataset, Label
 from pnpscale.data.duplicates import mark_duplicates, report_duplicates
 from pnpscale.data.encoding import RowEncoding
 from pnpscale.data.foreign import index_split
+from pnpscale.data.identity import source_keys
 from pnpscale.data.images import with_channels
 from pnpscale.data.items import LABEL_NAMES, Findings, Item
 from pnpscale.data.kinds import column_aucs
 from pnpscale.data.masks import MaskEncoding, decide_encoding
-from pnpscale.data.output import check_output, publish, staging
+from pnpscale.data.publishing import earlier_pack, publish, staging
+from pnpscale.data.repacking import earlier_splits, pack_to_follow, splitting_keys
 from pnpscale.data.rows import Schema, case_tables, find_rows, fit_encoding, mark_repeats
 from pnpscale.data.scan import Mapper, Scan, Spool, load_mask, parallel, scan_images
 from pnpscale.data.shortcut import probe_shortcut
 from pnpscale.data.sources import find_items, source_files
 from pnpscale.data.splits import leave_out_leaks, make_splits
-from pnpscale.data.writer import PixelStatistics, Sample, write_dataset, write_indexes
+from pnpscale.data.writer import PixelStatistics, Sample, npy_bytes, write_dataset, write_indexes
 from pnpscale.errors import UserError
+from pnpscale.outputs import claimed
 from pnpscale.report.audit import audit_page
 from pnpscale.storage import locate, reaching, write_csv, write_whole
+
+MOST_CLASSES = 64  # that are recorded; more are ids or free text
 
 
 def pack(config: PackConfig) -> Dataset:
     if config.fold is not None and config.fold >= config.folds:
         raise UserError(f"fold={config.fold} is not allowed: {config.folds} folds count from 0.")
     out, findings = locate(config.out), Findings()
-    with reaching(out), tempfile.TemporaryFile() as spool:
-        check_output(out)
-        files, scan = source_files(config), Scan(Spool(spool), Spool(spool), Spool(spool))
+    inputs = [config.source, *(name for name in config.labels if name != "none")]
+    with (
+        reaching(out),
+        claimed(out, "dataset.json", [out], inputs) as lease,
+        tempfile.TemporaryFile() as spool,
+    ):
+        earlier = pack_to_follow(config, earlier_pack(out))
+        files, scan = source_files(config), Scan(Spool(spool), Spool(spool), Spool(spool), Spool(spool))
         if tables := case_tables(files, config):
             found, schema = find_rows(tables, files, config, findings)
         else:
             found, schema = find_items(files, config, findings), Schema({}, None)
         found, masks = _read(found, config, scan, findings)
         items = leave_out_leaks(found, findings)
-        make_splits(items, config, findings)
+        sources = source_keys(items, {item: facts.digest for item, facts in scan.facts.items()})
+        make_splits(items, config, findings, earlier_splits(earlier, sources) if earlier else None)
         pictured = [item for item in items if item.image is not None]
         if pictured and all(item.split != "train" for item in pictured):
             raise UserError("No training case has an image. Leave that column out with exclude=.")
@@ -57,12 +68,20 @@ def pack(config: PackConfig) -> Dataset:
                 dataset, keys = _index(folder, items, scan, channels, config, masks)
             else:
                 dataset, keys = _write(folder, items, scan, channels, config, encoding)
+            for name in SPLITS:
+                own = np.array([sources[item] for item in keys if item.split == name], "<u8")
+                write_whole(folder / f"{name}.keys.npy", npy_bytes(own))
+            classes = findings.classes if len(findings.classes) <= MOST_CLASSES else {}
+            dataset = dataclasses.replace(
+                dataset, classes=classes, audit=findings.doubts, splitting=splitting_keys(config)
+            )
             rows = ((key, item.name, item.split, int(item.label), item.group) for item, key in keys.items())
             write_csv(folder / "samples.csv", ("key", "source", "split", "label", "group"), rows)
             write_csv(folder / "left_out.csv", ("source", "reason"), findings.left_out)
             write_whole(
                 folder / "audit.html", audit_page(dataset, found, items, scan, findings, auc, aucs).encode()
             )
+            lease.renew()
             dataset = publish(dataset, out)
     for name, split in dataset.splits.items():
         counts = ", ".join(
@@ -96,13 +115,13 @@ def _load_masks(
     if several := sum(len(item.masks) > 1 for item in items):
         findings.note(f"{several} images have several masks; each gets their union.")
     masks, foreground = mapper(partial(load_mask, encoding, config.size), items, "Reading masks"), 0.0
-    for item, mask in zip(items, masks, strict=True):
-        scan.masks[item] = mask
+    for item, (mask, truth) in zip(items, masks, strict=True):
+        scan.masks[item], scan.truths[item] = mask, truth
         item.label = Label.P if (mask == Label.P).any() else Label.NOT_P
         foreground += float((mask == Label.P).mean()) / len(items)
     findings.note(f"{foreground:.1%} of the pixels are P.")
     if foreground > 0.5:
-        findings.warn("Most pixels are P. If the masks are black on white, give positive=0.")
+        findings.doubt("Most pixels are P.", "If the masks are black on white, give positive=0.")
     return encoding
 
 
@@ -122,9 +141,9 @@ def _samples(
 ) -> Iterator[Sample]:
     for item, key in keys.items():
         if item.split == split:
-            mask = scan.masks[item] if item.masks else None
+            mask, truth = (scan.masks[item], scan.truths[item].tobytes()) if item.masks else (None, None)
             image = None if item.image is None else with_channels(scan.pixels[item], channels)
-            yield Sample(key, image, item.label, item.group, mask, item.row if with_rows else None)
+            yield Sample(key, image, item.label, item.group, mask, item.row if with_rows else None, truth)
 
 
 def _keys(items: list[Item]) -> dict[Item, str]:
@@ -142,7 +161,11 @@ def _write(
 ) -> tuple[Dataset, dict[Item, str]]:
     keys = _keys([items[place] for place in np.random.default_rng(config.seed).permutation(len(items))])
     splits = {split: _samples(keys, split, scan, channels, bool(encoding)) for split in SPLITS}
-    return write_dataset(folder, config.task, config.positive, splits, encoding=encoding), keys
+    with_truth = config.task == "segment"
+    dataset = write_dataset(
+        folder, config.task, config.positive, splits, encoding=encoding, with_truth=with_truth
+    )
+    return dataset, keys
 
 
 def _index(

@@ -25,9 +25,9 @@ def match_patients(items: list[Item], expression: str, findings: Findings) -> No
         if match:
             item.patient = "/".join(filter(None, match.groups())) or match[0]
     if missed := [item.name for item in items if item.patient is None]:
-        findings.warn(
-            f"group={expression} does not match {len(missed)} names, such as {missed[0]}. "
-            "Each of those counts as a patient of its own."
+        findings.doubt(
+            f"group= does not match {len(missed)} names, so each counts as a patient of its own.",
+            f"One is {missed[0]}.",
         )
 
 
@@ -59,7 +59,7 @@ def guess_patients(items: list[Item], findings: Findings) -> None:
         "stays in one split. Set group= to say otherwise, or group=none."
     )
     if shared := len({item.patient for item in items} - {None}) - len(counts):
-        findings.warn(
-            f"{shared} of those ids occur in more than one of the given splits, which were kept as they are. "
-            "If they are the same patients, set group= and their training images will be left out."
+        findings.doubt(
+            f"{shared} patient ids occur in more than one of the given splits, which were kept as they are.",
+            "If they are the same patients, set group= and their training images will be left out.",
         )

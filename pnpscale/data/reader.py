@@ -12,22 +12,24 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from upath import UPath
 from zlib_ng import zlib_ng
 
-from pnpscale.data.dataset import SPLITS, Dataset, Preprocessing, Shard, fingerprint_of
+from pnpscale.data.dataset import MASK_INDEX, SPLITS, Dataset, Preprocessing, Shard, fingerprint_of
 from pnpscale.data.images import load_image
-from pnpscale.data.masks import MaskEncoding
+from pnpscale.data.masks import MaskEncoding, decompressed, resized
 from pnpscale.data.order import RUN
-from pnpscale.errors import UserError
+from pnpscale.errors import Unreachable, UserError
 from pnpscale.storage import is_local, reaching, read_bytes
 
 CACHE_BYTES = 512 * 2**20
 DISK_CACHE_BYTES = 16 * 2**30
 _LARGE_SAMPLE = 256 * 2**10  # worth a read of its own; a run of them per lane would not fit in memory
 _LOCAL_READ = 2**20  # bytes. Requests cost little there, and holding more for each lane is slower.
+_MEMBERS_BYTES = 2**24
 _SPARE = 0.25  # the unwanted bytes that may be read to save requests, as a share of the wanted ones
 _CASE_OVERHEAD = 256  # Python's bytes for each cached case
 _CONNECTIONS = 10  # botocore's pool
@@ -106,6 +108,22 @@ class SplitReader:
 
     def read(self, samples: np.ndarray) -> Arrays:
         return next(self.stream([samples]))
+
+    def members(self, samples: np.ndarray, *names: str) -> Iterator[list[memoryview]]:
+        """The stored bytes of some of each sample's members."""
+        at_once = max(_MEMBERS_BYTES // int(self.index["record"]["size"][samples].max(initial=1)), 1)
+        for start in range(0, len(samples), at_once):
+            rows = self.index[samples[start : start + at_once]]
+            spans = zip(*(rows[name].tolist() for name in names), strict=True)
+            for own, record in zip(spans, self._records(rows), strict=True):
+                yield [record[offset : offset + size] for offset, size in own]
+
+    def truths(self, samples: np.ndarray) -> Iterator[np.ndarray]:
+        """The masks at their files' own size, as far as the pack has that."""
+        if self.index.dtype == MASK_INDEX:
+            return (decompressed(bytes(member)) for (member,) in self.members(samples, "truth"))
+        decode = self._foreign_mask if self._dataset.foreign else partial(self._decode, "masks")
+        return (decode(member).copy() for (member,) in self.members(samples, "mask"))
 
     def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Arrays]:
         """`read` of each batch, in order, with the next few under way."""
@@ -187,7 +205,8 @@ class SplitReader:
     def _records(self, rows: np.ndarray) -> Iterator[memoryview]:
         starts = rows["record"]["offset"].astype(np.int64)
         ends = starts + rows["record"]["size"]
-        gaps = np.where(rows["shard"][1:] == rows["shard"][:-1], starts[1:] - ends[:-1], np.inf)
+        follows = (rows["shard"][1:] == rows["shard"][:-1]) & (starts[1:] >= ends[:-1])
+        gaps = np.where(follows, starts[1:] - ends[:-1], np.inf)
         shortest_first = np.argsort(gaps)
         apart = shortest_first[gaps[shortest_first].cumsum() > _SPARE * (ends - starts).sum()]
         for first, last in itertools.pairwise([0, *sorted(apart + 1), len(rows)]):
@@ -195,7 +214,8 @@ class SplitReader:
             try:
                 content = memoryview(read_bytes(path, start, int(ends[last - 1])))
             except OSError as error:
-                raise UserError(f"Shard {path} cannot be read: {error}") from None
+                kind = UserError if isinstance(error, FileNotFoundError | PermissionError) else Unreachable
+                raise kind(f"Shard {path} cannot be read: {error}") from None
             for offset, size, crc32 in rows["record"][first:last].tolist():
                 record = content[offset - start : offset - start + size]
                 if zlib_ng.crc32(record) != crc32:  # three times as fast as zlib
@@ -210,7 +230,10 @@ class SplitReader:
             return np.frombuffer(member[-math.prod(shape) :], np.uint8).reshape(shape)  # past the .npy header
         if name == "images":
             return load_image(bytes(member), shape[0], shape[2])[0]
-        return MaskEncoding(**self._dataset.mask_encoding or {}).load([bytes(member)], shape[0])
+        return resized(self._foreign_mask(member), shape[0])
+
+    def _foreign_mask(self, member: memoryview) -> np.ndarray:
+        return MaskEncoding(**self._dataset.mask_encoding or {}).load([bytes(member)])
 
 
 class _DiskCache:

@@ -162,6 +162,7 @@ def fit_encoding(
         config.text_length,
         image_column=next(iter(schema.columns("image")), None),
         id_column=schema.id_column,
+        decimal=config.decimal,
     )
     if encoding.texts:
         cut = encoding.count_cut([item.row or {} for item in items])

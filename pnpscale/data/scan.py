@@ -65,6 +65,7 @@ class Scan:
     pixels: Spool  # at the packed size, gray or RGB as the file is
     thumbnails: Spool
     masks: Spool
+    truths: Spool
     facts: dict[Item, Facts] = field(default_factory=dict)
 
 
@@ -77,8 +78,10 @@ def scan_images(items: list[Item], size: int, mapper: Mapper, scan: Scan, findin
             scan.facts[item], scan.pixels[item], scan.thumbnails[item] = result
 
 
-def load_mask(encoding: masks.MaskEncoding, size: int, item: Item) -> np.ndarray:
-    return encoding.load([file.read() for file in item.masks], size)
+def load_mask(encoding: masks.MaskEncoding, size: int, item: Item) -> tuple[np.ndarray, np.ndarray]:
+    """At the packed size, and the bytes of the compressed whole."""
+    labels = encoding.load([file.read() for file in item.masks])
+    return masks.resized(labels, size), np.frombuffer(masks.compressed(labels), np.uint8)
 
 
 @contextmanager

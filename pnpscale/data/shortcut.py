@@ -22,7 +22,7 @@ def probe_shortcut(items: list[Item], pixels: Spool, findings: Findings) -> floa
         return None
     auc = linear_auc(train, train_labels, *usable[0])
     if auc >= SUSPICIOUS_AUC:
-        findings.warn(
+        findings.doubt(
             f"Possible shortcut: 8×8 thumbnails alone reach an AUC of {auc:.3f}. The classes may differ in "
             "scanner, site or processing, and then a high score is no evidence of detecting P."
         )

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from pnpscale.config.pack import PackConfig
 from pnpscale.data.columns import Rows, classes_from_rows, patients_from_rows, splits_from_rows
-from pnpscale.data.files import SourceFile, is_image, list_files
+from pnpscale.data.files import SourceFile, is_image, list_files, outside
 from pnpscale.data.foreign import read_shards
 from pnpscale.data.items import Findings, Item, some
 from pnpscale.data.labels import assign_labels, classes_from_folders, label_key, splits_from_folders
@@ -19,8 +19,7 @@ from pnpscale.storage import locate
 
 
 def source_files(config: PackConfig) -> list[SourceFile]:
-    out = f"{locate(config.out)}/"
-    return [file for file in list_files(config.source) if not str(file.path).startswith(out)]
+    return outside(list_files(config.source), [locate(config.out)])
 
 
 def find_items(files: list[SourceFile], config: PackConfig, findings: Findings) -> list[Item]:

@@ -43,8 +43,13 @@ def leave_out_leaks(items: list[Item], findings: Findings) -> list[Item]:
     return items
 
 
-def make_splits(items: list[Item], config: PackConfig, findings: Findings) -> None:
-    """Set each item's group, and carve the splits that were not given out of the rest."""
+def make_splits(
+    items: list[Item], config: PackConfig, findings: Findings, earlier: dict[Item, str] | None = None
+) -> None:
+    """Set each item's group, and carve the splits that were not given out of the rest.
+
+    A group with an item that was packed `earlier` keeps its split, and new groups fill what the splits lack.
+    """
     _join_groups(items)
     given = {item.split for item in items}
     strata = _strata([item for item in items if item.split in (None, "train")], config.seed)
@@ -62,22 +67,38 @@ def make_splits(items: list[Item], config: PackConfig, findings: Findings) -> No
     folded = next((split for split in missing if split != "calibration"), None)
     if config.fold is not None and not folded:
         raise UserError("fold= has nothing to choose: val and test are both given. Add resplit=true.")
+    earlier = {item: split for item, split in (earlier or {}).items() if split in (*missing, "train")}
+    if earlier:
+        findings.note(f"{len(earlier)} {findings.noun} were packed before, and keep their splits.")
     for label, groups in strata.items():
-        total = len(groups)
+        total, (groups, kept) = len(groups), _keep_splits(groups, earlier)
         for split in sorted(missing, key=lambda split: split != folded):
             if label == Label.IGNORE and labelled:
                 break  # nothing can be measured on them
             if config.fold is not None and split == folded:
                 chosen = set(range(config.fold, len(groups), config.folds))
             else:
-                spare = len(groups) - (2 if split != "val" and "val" in missing else 1)
-                count = min(math.ceil(fractions[split] * total - 1e-9), spare)
+                wanting = ("train", "val") if split != "val" and "val" in missing else ("train",)
+                spare = len(groups) - sum(not kept[other] for other in wanting)
+                count = min(math.ceil(fractions[split] * total - 1e-9) - kept[split], spare)
                 chosen = {(2 * place + 1) * len(groups) // (2 * count) for place in range(count)}
             _assign([groups[place] for place in chosen], split)
             groups = [group for place, group in enumerate(groups) if place not in chosen]
         _assign(groups, "train")
     if labelled:
         _check_sizes(items, config, findings)
+
+
+def _keep_splits(groups: list[Group], earlier: dict[Item, str]) -> tuple[list[Group], Counter[str]]:
+    """Returns the new groups, and how many others each split has. What has trained never gets held out."""
+    new, kept = [], Counter[str]()
+    for group in groups:
+        if splits := [earlier[item] for item in group if item in earlier]:
+            _assign([group], split := min(splits, key=SPLITS.index))
+            kept[split] += 1
+        else:
+            new.append(group)
+    return new, kept
 
 
 def _join_groups(items: list[Item]) -> None:

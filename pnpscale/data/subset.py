@@ -14,13 +14,15 @@ class Subset:
     def __init__(
         self,
         reader: SplitReader,
-        fraction: float,
-        shuffle_labels: bool,
-        seed: int,
+        fraction: float = 1,
+        shuffle_labels: bool = False,
+        seed: int = 0,
         repeats: list[int] | None = None,
+        left_out: np.ndarray | None = None,
     ) -> None:
         """`repeats` is by label. Copies are adjacent, so that reads stay in runs."""
         samples = nested_part(reader.index, fraction, seed)
+        samples = samples if left_out is None else samples[~left_out[samples]]
         labels_from = np.random.default_rng([seed, 3]).permutation(samples) if shuffle_labels else samples
         times = np.array(repeats)[reader.index["label"][labels_from]] if repeats else 1
         self._reader, self._samples = reader, samples.repeat(times)
@@ -34,6 +36,11 @@ class Subset:
 
     def __len__(self) -> int:
         return len(self._samples)
+
+    def truths(self, samples: np.ndarray) -> Iterator[np.ndarray]:
+        return self._reader.truths(
+            (self._samples if self._labels_from is None else self._labels_from)[samples]
+        )
 
     def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Arrays]:
         if self._labels_from is None:

@@ -15,6 +15,7 @@ from upath import UPath
 
 from pnpscale.data.dataset import (
     INDEX,
+    MASK_INDEX,
     ROW_INDEX,
     SPLITS,
     Dataset,
@@ -25,7 +26,7 @@ from pnpscale.data.dataset import (
     fingerprint_of,
 )
 from pnpscale.data.encoding import Cells, RowEncoding
-from pnpscale.storage import write_whole
+from pnpscale.storage import make_folder, write_whole
 
 SHARD_BYTES = 256 * 2**20
 _POWERS = (np.arange(256) / 255) ** np.array([[1], [2]])
@@ -39,6 +40,7 @@ class Sample:
     group: int
     mask: np.ndarray | None = None  # uint8 `Label` values, height × width
     row: Cells | None = None
+    truth: bytes | None = None  # the mask at its file's size, as `compressed` gives it
 
 
 def write_dataset(
@@ -48,14 +50,16 @@ def write_dataset(
     splits: Mapping[str, Iterable[Sample]],
     shard_bytes: int = SHARD_BYTES,
     encoding: RowEncoding | None = None,
+    with_truth: bool = False,
 ) -> Dataset:
     """Write shards and indexes. The folder is complete once the caller commits the result."""
-    root.mkdir(parents=True, exist_ok=True)
+    make_folder(root)
     statistics, written = PixelStatistics(), {}
+    layout = ROW_INDEX if encoding else MASK_INDEX if with_truth else INDEX
     for name in SPLITS:
         samples = iter(splits.get(name, ()))
         counted = map(statistics.add, samples) if name == "train" else samples
-        written[name] = _write_split(root, name, counted, shard_bytes, ROW_INDEX if encoding else INDEX)
+        written[name] = _write_split(root, name, counted, shard_bytes, layout)
     return write_indexes(
         root, task, positive, dataclasses.replace(statistics.result(), rows=encoding), written
     )
@@ -70,7 +74,7 @@ def write_indexes(
 ) -> Dataset:
     splits = {}
     for name, (shards, index) in written.items():
-        write_whole(root / f"{name}.index.npy", _npy(index))
+        write_whole(root / f"{name}.index.npy", npy_bytes(index))
         splits[name] = Split(shards, np.bincount(index["label"], minlength=len(Label)).tolist())
     indexes = [written[name][1] for name in SPLITS]
     has_masks = any(index["mask"]["size"].any() for index in indexes)
@@ -86,9 +90,9 @@ def _write_split(
         path = root / f"{split}-{len(shards):06d}.tar"
         with path.open("wb") as file:
             for sample in itertools.chain([first], samples):
-                record, image, mask, *row = _record(sample)
+                record, image, mask, *more = _record(sample)
                 place = (file.tell(), len(record), zlib.crc32(record))
-                rows.append((len(shards), place, image, mask, sample.label, sample.group, *row))
+                rows.append((len(shards), place, image, mask, sample.label, sample.group, *more))
                 file.write(record)
                 if file.tell() >= shard_bytes:
                     break
@@ -98,7 +102,7 @@ def _write_split(
 
 
 def _record(sample: Sample) -> tuple[Any, ...]:
-    """A sample's tar members, and where its image, its mask and any row lie among them."""
+    """A sample's tar members, and where its image, its mask and any row or truth lie among them."""
     record = bytearray()
 
     def add(extension: str, content: bytes) -> tuple[int, int]:
@@ -109,14 +113,15 @@ def _record(sample: Sample) -> tuple[Any, ...]:
         record.extend(content + bytes(-len(content) % tarfile.BLOCKSIZE))
         return offset, len(content)
 
-    image = (0, 0) if sample.image is None else add("image.npy", _npy(sample.image))
-    mask = (0, 0) if sample.mask is None else add("mask.npy", _npy(sample.mask))
-    row = [] if sample.row is None else [add("json", json.dumps(sample.row).encode())]
+    image = (0, 0) if sample.image is None else add("image.npy", npy_bytes(sample.image))
+    mask = (0, 0) if sample.mask is None else add("mask.npy", npy_bytes(sample.mask))
+    more = [] if sample.row is None else [add("json", json.dumps(sample.row).encode())]
+    more += [] if sample.truth is None else [add("truth.npz", sample.truth)]
     add("cls", b"%d" % sample.label)
-    return record, image, mask, *row
+    return record, image, mask, *more
 
 
-def _npy(array: np.ndarray) -> bytes:
+def npy_bytes(array: np.ndarray) -> bytes:
     buffer = io.BytesIO()
     np.save(buffer, np.ascontiguousarray(array), allow_pickle=False)
     return buffer.getvalue()

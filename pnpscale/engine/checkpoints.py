@@ -19,7 +19,7 @@ from pnpscale.model.operator import parameter_shapes
 from pnpscale.model.snapshot import Snapshot, roles
 from pnpscale.storage import read_manifest, write_manifest, write_whole
 
-FORMAT = 3
+FORMAT = 4
 FOLDERS = "step-" + "[0-9]" * 9
 MANIFEST = "snapshot.json"
 PART_BYTES = 32 * 2**20  # bounds the extra memory that writing or reading a part takes

@@ -11,7 +11,8 @@ from pnpscale.data.order import share
 from pnpscale.data.subset import Subset
 from pnpscale.job import Job
 from pnpscale.model.backbones import pretrained_weights
-from pnpscale.model.bundle import read_weights
+from pnpscale.model.bundle import as_tensors
+from pnpscale.model.description import read_arrays
 from pnpscale.model.operator import model_inputs
 from pnpscale.model.snapshot import Snapshot, first_snapshot
 from pnpscale.sen.edits import Edit, edited
@@ -30,7 +31,7 @@ def starting_snapshot(job: Job) -> Snapshot:
 
 def _carried_weights(job: Job) -> dict[str, Tensor]:
     if job.config.init:
-        saved = read_weights(locate(job.config.init))
+        saved = as_tensors(read_arrays(locate(job.config.init)))
         return {name: tensor for name, tensor in saved.items() if name.partition(".")[0] in job.start.carried}
     return (
         pretrained_weights(job.architecture, job.config.model.backbone_file)

@@ -6,6 +6,7 @@ import gc
 import itertools
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -36,18 +37,23 @@ from pnpscale.sen.manager import GateManager, GateState
 from pnpscale.sen.utility import Utilities
 
 PULSE_STEPS = 10  # between the moments at which the ranks compare notes
+MOST_SKIPS, SKIP_WINDOW = 20, 200  # so many skipped steps among so many stop the run
 
 
 def train(job: Job, stop_requested: Callable[[], bool] = lambda: False) -> None:
     """Once `stop_requested` is true on any rank, all write a checkpoint and return."""
     gc.freeze()  # DeepSpeed collects garbage at each rebuild, and would walk all that the imports made
     with explained(job), full_precision(), contextlib.closing(Run(job, stop_requested)) as run:
-        while not (run.done or run.stopping):
-            until = job.next_validation(run.engine.step)
-            run.take_steps(until)
-            edits = run.plan_edits(run.validate()) if run.engine.step == until else []
-            if edits or run.checkpoint_due:
-                run.barrier(edits)
+        try:
+            while not (run.done or run.stopping):
+                until = job.next_validation(run.engine.step)
+                run.take_steps(until)
+                edits = run.plan_edits(run.validate()) if run.engine.step == until else []
+                if edits or run.checkpoint_due:
+                    run.barrier(edits)
+        except FloatingPointError:  # on all ranks at once, and a study goes on in the same processes
+            run.engine.close()
+            raise
         run.saver.wait()
         if run.done:
             run.finish()
@@ -82,6 +88,7 @@ class Run:
         )
         self._notice = " ".join([*faults, f"Resumed from step {snapshot.step} instead."]) if faults else ""
         self._record: dict[str, Any] = {}  # the latest step's line
+        self._recent_skips = deque[bool](maxlen=SKIP_WINDOW)
         self.stopping = self.checkpoint_due = False
         self.totals.startup_seconds = time.time() - job.started
         self._clock = self._checkpointed = time.monotonic()
@@ -93,27 +100,46 @@ class Run:
     def take_steps(self, until: int) -> None:
         """Returns sooner when a checkpoint is due."""
         job, engine = self.job, self.engine
-        flops = job.step_flops(engine.architecture)
+        flops, norms = job.step_flops(engine.architecture), []
         for batch in itertools.islice(self._batches, until - engine.step):
             pieces = (tensor.tensor_split(self.config.train.accumulation) for tensor in batch.values())
             parts = [dict(zip(batch, tensors, strict=True)) for tensors in zip(*pieces, strict=True)]
             rate = job.learning_rate(engine.step)
             loss = engine.train_step(parts, job.batch_size, rate, self.objective)
             self.totals.train_flops += flops
+            norms.append(engine.gradient_norm)
             logged = engine.step % self.config.train.log_every == 0
             if logged or engine.step % PULSE_STEPS == 0 or engine.step == until:
-                self._record = {"step": engine.step, "loss": self._pulse(loss, until), "learning_rate": rate}
+                own_loss, *latest = torch.stack([loss.float(), *norms]).tolist()
+                self._record = {
+                    "step": engine.step,
+                    "loss": self._pulse(own_loss, until),
+                    "learning_rate": rate,
+                }
+                self._note_gradients(latest)
+                norms.clear()
                 if logged and engine.step < until:  # at `until`, validation completes the line
                     self._log({})
                 if self.checkpoint_due:
                     return
 
-    def _pulse(self, own_loss: torch.Tensor, until: int) -> float:
+    def _note_gradients(self, norms: list[float]) -> None:
+        skips = [not math.isfinite(norm) for norm in norms]
+        self._recent_skips += skips
+        self.totals.skipped_steps += sum(skips)
+        self._record["gradient_norm"] = None if skips[-1] else norms[-1]
+        self._record["skipped_steps"] = self.totals.skipped_steps
+        if (count := sum(self._recent_skips)) >= min(MOST_SKIPS, self.job.steps):
+            self._diverge(
+                f"The gradient was not finite in {count} of the last {len(self._recent_skips)} steps"
+            )
+
+    def _pulse(self, own_loss: float, until: int) -> float:
         """Pool the loss, and with it what only some ranks may know."""
         # A checkpoint waits a while for a validation, which tells whether it is the best.
         patience = self.config.run.checkpoint_seconds * (1 if self.engine.step == until else 2)
         late = time.monotonic() - self._checkpointed >= patience
-        own = [own_loss.item(), self._stop_requested(), late, self.saver.busy]
+        own = [own_loss, self._stop_requested(), late, self.saver.busy]
         loss, stop, overdue, busy = ranks.total(torch.tensor(own)).tolist()
         if not busy:
             self.saver.advance()
@@ -224,9 +250,12 @@ class Run:
 
     def _finite(self, value: float) -> float:
         if not math.isfinite(value):
-            self.saver.wait()  # all ranks are here, so the last good checkpoint can be completed
-            raise FloatingPointError(f"The loss is not finite at step {self.engine.step}")
+            self._diverge(f"The loss is not finite at step {self.engine.step}")
         return value
+
+    def _diverge(self, cause: str) -> None:
+        self.saver.wait()  # all ranks are here, so the last good checkpoint can be completed
+        raise FloatingPointError(cause)
 
 
 def _objective(job: Job, step: int, state: dict[str, list[float]]) -> Objective:

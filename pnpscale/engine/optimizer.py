@@ -36,6 +36,7 @@ class ShardOptimizer(torch.optim.Optimizer):
 
     def __init__(self, parameters: Iterable[nn.Parameter], weight_decay: float, dtype: torch.dtype) -> None:
         super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
+        self.norm = torch.zeros(())  # of the latest gradient, before it was clipped
         self._dtype = dtype  # of Muon's matrix products
         self._places: dict[str, tuple[int, slice]] = {}  # a part's start in its matrix, and place in the flat
         self._split: dict[str, torch.Size] = {}  # the matrices that no rank has whole
@@ -61,7 +62,7 @@ class ShardOptimizer(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         (flat,), rate, decay = group["params"], group["lr"], group["weight_decay"]
-        _clip(flat.grad)
+        self.norm = _clip(flat.grad)
         moved = self._by_muon(flat, rate, decay) if self._alike or self._split else []
         mean, square, count = (self.state[flat][name] for name in (*MOMENTS, "step"))
         adamw([flat], [flat.grad], [mean], [square], [], [count], **ADAMW, lr=rate, weight_decay=decay)
@@ -115,9 +116,10 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     return x
 
 
-def _clip(gradient: Tensor) -> None:
-    """A gradient that is not finite becomes 0. DeepSpeed's own checks would wait for the GPU in each step."""
+def _clip(gradient: Tensor) -> Tensor:
+    """Returns its norm. One that is not finite becomes 0: DeepSpeed's checks would wait for the GPU."""
     square = gradient.dot(gradient)
     if ranks.count() > 1:
         distributed.all_reduce(square)
     gradient.mul_((MAX_NORM / (square.sqrt() + 1e-6)).clamp_max(1)).nan_to_num_(0, 0, 0)
+    return square.sqrt()

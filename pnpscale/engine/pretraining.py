@@ -53,7 +53,7 @@ def write_pretrained(
 ) -> dict[str, Any]:
     """`engine` holds the best checkpoint, of a run that took `steps`. Returns the summary."""
     assert engine.dtype == torch.float32
-    save_model(job, engine, None, None)
+    save_model(job, engine, None)
     summary = summary_of(job, engine, totals) | dataclasses.asdict(monitor.state)
     summary |= {"steps": steps, "best_step": engine.step, "val": monitor.geometry(engine.model), "test": None}
     if job.config.run.report:

@@ -45,8 +45,9 @@ def joined(rendezvous: str, rank: int, ranks: int, threads: int, gpu: int | None
 def reuse_freed_memory() -> None:
     """glibc hands each step's activations back to the kernel, and the next step pays to fault them in."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 2**30)
+        mallopt(top_pad, 2**26)  # or the reading threads' heaps go back as soon as they are empty
         for size in (2**25, 2**27):  # older releases refuse the larger
             mallopt(mmap_threshold, size)

@@ -11,18 +11,20 @@ import numpy as np
 
 import pnpscale
 from pnpscale import ranks
-from pnpscale.band import Band
 from pnpscale.band.certificate import certify_classes
 from pnpscale.engine.hardware import choose_dtype
 from pnpscale.engine.zero import Engine
 from pnpscale.evaluation.assessment import assess, metrics_of
-from pnpscale.evaluation.curves import price_of_limits
+from pnpscale.evaluation.calibration import reference_from, remember
+from pnpscale.evaluation.curves import limit_for_masks, price_of_limits
 from pnpscale.evaluation.held_out import HeldOut
 from pnpscale.job import Job
-from pnpscale.model.bundle import save_bundle
+from pnpscale.model.bundle import Safeguards, save_bundle
 from pnpscale.model.description import Description
 from pnpscale.model.familiarity import CASES, Familiarity
+from pnpscale.model.known_cases import ALL_USES
 from pnpscale.model.operator import parameter_shapes
+from pnpscale.report.words import left_out_text
 from pnpscale.storage import write_json, write_whole
 
 
@@ -33,6 +35,7 @@ class Totals:
     planning_seconds: float = 0.0  # measuring utilities and trying prunes
     barrier_seconds: float = 0.0  # edits, checkpoints and rebuilds
     startup_seconds: float = 0.0
+    skipped_steps: int = 0  # whose gradient was not finite
 
 
 def held_out(job: Job, split: str, all_cases: bool = False) -> HeldOut:
@@ -43,7 +46,7 @@ def held_out(job: Job, split: str, all_cases: bool = False) -> HeldOut:
 
 def summary_of(job: Job, engine: Engine, totals: Totals) -> dict[str, Any]:
     """What every run's summary has."""
-    size = {"parameters": engine.architecture.parameters, "start": job.start.parts}
+    size = {"parameters": engine.architecture.parameters, "start": job.start.parts, "audit": job.start.audit}
     return {"task": job.task, "steps": job.steps, **dataclasses.asdict(totals), **size}
 
 
@@ -53,20 +56,31 @@ def write_results(
     """Returns the summary. The model is saved before any pass that it does not need."""
     config, model = job.config, engine.model
     splits = {name: held_out(job, name) for name in job.dataset.splits}
-    calibration = splits["calibration"].score(model, with_bins=True, joint=config.band.rule == "joint").units
-    band = certify_classes(calibration, config.band)
-    familiarity = Familiarity.fit(*(splits[name].traits(model, CASES) for name in ("train", "val")))
-    save_model(job, engine, band, familiarity)
+    joint, preprocessing = config.band.rule == "joint", job.start.preprocessing
+    calibration = splits["calibration"].score(model, final=True, joint=joint).units
+    prices = price_of_limits(splits["val"].score(model, final=True, joint=joint), config.band)
+    limits = config.band
+    if job.task == "segment" and not limits.epsilon:
+        units = min(side.units for side in calibration)
+        limits = dataclasses.replace(limits, epsilon=limit_for_masks(prices, units, limits.delta))
+    traits = [splits[name].traits(model, CASES) for name in ("train", "val")]
+    familiarity = Familiarity.fit(engine.architecture, *traits)
+    band = certify_classes(calibration, limits, pixels=job.task == "segment")
+    reference = reference_from(model, splits["calibration"], calibration, splits["val"])
+    safeguards = Safeguards(band, familiarity, reference)
+    save_model(job, engine, safeguards)
     layers = census()
-    judged = {
-        name: splits[name].judge(model, band, familiarity) for name in ("val", "test") if len(splits[name])
-    }
+    judged = {name: splits[name].judge(model, safeguards) for name in ("val", "test") if len(splits[name])}
     summary = summary_of(job, engine, totals) | {"band": dataclasses.asdict(band), "test": None}
-    summary |= {name: metrics_of(cases, band) for name, cases in judged.items()}
-    summary["other_limits"] = price_of_limits(calibration, judged["val"].scores.cases, config.band)
+    summary |= {name: metrics_of(cases, band, preprocessing) for name, cases in judged.items()}
+    summary["other_limits"] = prices
+    summary["left_out"] = left_out = {split: int(met.sum()) for split, met in job.left_out.items()}
     if config.run.report:
         shown = "test" if "test" in judged and judged["test"].tally.sizes.any() else "val"
-        assessment = assess(splits[shown], judged[shown], model, band, familiarity, job.dataset.positive)
+        assessment = assess(
+            splits[shown], judged[shown], model, safeguards, job.dataset.positive, job.start.audit
+        )
+        assessment["left_out"] = left_out_text(left_out)
         responses = splits["val"].utilities(model, config.sen.utility_samples, 0, foreground=band)
         for name, response in responses.items():
             layers[name]["groups"]["feeds_band"] = response.implies_p.tolist()
@@ -82,7 +96,10 @@ def write_results(
     return summary
 
 
-def save_model(job: Job, engine: Engine, band: Band | None, familiarity: Familiarity | None) -> None:
+def save_model(job: Job, engine: Engine, safeguards: Safeguards | None) -> None:
+    """A pretrained model has no safeguards. It has learned no label, so it notes no case either."""
+    uses = ALL_USES if safeguards else ()
+    known = [remember(use, job.dataset, [use], job.start.preprocessing) for use in uses]
     snapshot, weights = engine.snapshot(), {}
     for name in parameter_shapes(engine.architecture):
         weight = snapshot.read(name, "value")
@@ -92,9 +109,12 @@ def save_model(job: Job, engine: Engine, band: Band | None, familiarity: Familia
         provenance = {
             "data": job.dataset.fingerprint,
             "positive": job.dataset.positive,
+            "classes": job.dataset.classes,
+            "audit": job.start.audit,
             "seed": job.config.seed,
             "steps": engine.step,
             "versions": {"pnpscale": pnpscale.__version__, "torch": version("torch")},
         }
+        band = safeguards.band if safeguards else None
         description = Description(engine.architecture, job.start.preprocessing, band, provenance)
-        save_bundle(job.folder / "model", description, weights, familiarity)
+        save_bundle(job.folder / "model", description, weights, safeguards, job.start.known() + known)

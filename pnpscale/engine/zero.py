@@ -52,7 +52,7 @@ class Engine:
         learning = [each for each in self._parameters.values() if each.requires_grad]
         if self._stage == 3:  # has no `parameter_alignment`, and a lone rank computes on its flat tensor
             learning.sort(key=lambda each: vars(each)["ds_numel"] % 8 > 0)
-        own = ShardOptimizer(learning, config.train.weight_decay, dtype)
+        own = self._own = ShardOptimizer(learning, config.train.weight_decay, dtype)
         self._engine, self._optimizer, _, _ = deepspeed.initialize(
             model=self.model, optimizer=own, config=settings
         )
@@ -86,6 +86,11 @@ class Engine:
             self.teacher.follow(self._whole_parameters(), objective.teacher_momentum)
         self.step += 1
         return torch.stack(shares).sum()
+
+    @property
+    def gradient_norm(self) -> Tensor:
+        """Of the latest step, over all ranks. If it is not finite, the step learned nothing."""
+        return self._own.norm
 
     def snapshot(self) -> Snapshot:
         """A view of the live engine, good until its next step."""
@@ -122,7 +127,7 @@ class Engine:
 
     def close(self) -> None:
         self._engine.destroy()
-        del self._engine, self._optimizer, self._parameters, self.model, self.teacher, self._frozen
+        del self._engine, self._optimizer, self._own, self._parameters, self.model, self.teacher, self._frozen
         gc.collect()  # the engine is full of cycles, and its memory is needed for the next one
         gc.freeze()  # or each collection would walk all that DeepSpeed has imported
 

@@ -8,25 +8,27 @@ import numpy as np
 from pnpscale import ranks
 from pnpscale.band import Band
 from pnpscale.band.metrics import auc, auc_estimate, contradicted, decision_estimates, share
-from pnpscale.data.dataset import Label
+from pnpscale.data.dataset import Label, Preprocessing
 from pnpscale.data.items import LABEL_NAMES
 from pnpscale.evaluation import curves
 from pnpscale.evaluation.geometry import feature_map, overlaps
-from pnpscale.evaluation.held_out import HeldOut, Judged, Shift
+from pnpscale.evaluation.held_out import Change, HeldOut, Judged
 from pnpscale.evaluation.shifts import image_shifts, modality_shifts
-from pnpscale.model.familiarity import Familiarity
+from pnpscale.model.bundle import Safeguards
 from pnpscale.model.operator import Operator
 from pnpscale.report.pictures import case_picture
+from pnpscale.report.words import shift_text
 
 EXAMPLES = 8  # of each kind
 SHIFTED_CASES = {"classify": 256, "segment": 48}
 MODALITY_CASES, SHOWN_CHARACTERS = 1024, 240
 
 
-def metrics_of(judged: Judged, band: Band) -> dict[str, Any]:
+def metrics_of(judged: Judged, band: Band, preprocessing: Preprocessing) -> dict[str, Any]:
+    """`band` is the plain one."""
     tally, everything = judged.tally, np.ones(len(judged.probabilities))
-    estimates = decision_estimates(tally)
-    estimates["unfamiliar"] = share(judged.strangeness > 1, everything, tally.groups)
+    estimates, plain = decision_estimates(tally), decision_estimates(judged.plain)
+    estimates["unfamiliar"] = share(judged.unfamiliar, everything, tally.groups)
     if "dice" in judged.scores.metrics:
         estimates["dice"] = share(tally.dice, everything, tally.groups)
     else:
@@ -36,7 +38,10 @@ def metrics_of(judged: Judged, band: Band) -> dict[str, Any]:
         "auc": auc(*judged.scores.cases),
         **{name: estimate and estimate.value for name, estimate in estimates.items()},
         "intervals": {name: estimate[1:] for name, estimate in estimates.items() if estimate},
-        "contradicted": contradicted(band, tally),
+        "certified": judged.band.certified,
+        "shift": shift_text(judged.shift, preprocessing),
+        "plain_band": {name: (plain[name] or [None])[0] for name in ("undecided", "fpr", "fnr")},
+        "contradicted": contradicted(band, judged.plain),
         "cases": len(everything),
         "groups": len(np.unique(tally.groups)),
     }
@@ -46,15 +51,18 @@ def assess(
     cases: HeldOut,
     judged: Judged,
     model: Operator,
-    band: Band,
-    familiarity: Familiarity | None,
+    safeguards: Safeguards,
     positive: list[str],
+    audit: list[str],
 ) -> dict[str, Any]:
+    band, preprocessing = safeguards.band, cases.preprocessing
+    # These tables are to show what a change does to the model, which the test of a shift would hide.
+    unguarded = dataclasses.replace(safeguards, reference=None)
 
-    def under(shifts: dict[str, Shift | None], samples: np.ndarray) -> dict[str, Any]:
+    def under(changes: dict[str, Change | None], samples: np.ndarray) -> dict[str, Any]:
         return {
-            name: metrics_of(cases.judge(model, band, familiarity, samples, shift), band)
-            for name, shift in shifts.items()
+            name: metrics_of(cases.judge(model, unguarded, samples, change), band, preprocessing)
+            for name, change in changes.items()
         }
 
     classes = judged.scores.cases
@@ -63,7 +71,8 @@ def assess(
         "positive": positive,
         "splits": cases.splits,
         "band": dataclasses.asdict(band),
-        "metrics": metrics_of(judged, band),
+        "audit": audit,
+        "metrics": metrics_of(judged, band, preprocessing),
         "tables": {
             "scores": curves.histogram(classes, band),
             "roc": curves.roc(classes),
@@ -73,13 +82,13 @@ def assess(
         "shifted": under(image_shifts(cases.preprocessing), cases.spaced(SHIFTED_CASES[cases.task])),
         "modalities": under(modality_shifts(cases.preprocessing), cases.spaced(MODALITY_CASES)),
         "overlaps": overlaps(cases, model) if len(cases.preprocessing.modalities) > 1 else [],
-        "features": feature_map(cases, model, judged.decisions(band)) if cases.task == "classify" else None,
-        "examples": _examples(cases, judged, model, band),
+        "features": feature_map(cases, model, judged.decisions) if cases.task == "classify" else None,
+        "examples": _examples(cases, judged, model),
     }
 
 
-def _examples(cases: HeldOut, judged: Judged, model: Operator, band: Band) -> dict[str, list[dict[str, Any]]]:
-    tally, probabilities = judged.tally, judged.probabilities
+def _examples(cases: HeldOut, judged: Judged, model: Operator) -> dict[str, list[dict[str, Any]]]:
+    tally, probabilities, band = judged.tally, judged.probabilities, judged.band
     undecided = tally.zones[:, :, 1].sum(1)
     if cases.task == "segment":
         ranked = {"errors": 1 - tally.dice, "undecided": undecided}
@@ -95,13 +104,22 @@ def _examples(cases: HeldOut, judged: Judged, model: Operator, band: Band) -> di
         ]
         for kind, weights in ranked.items()
     }
-    shown = cases.inspect(model, np.unique(np.array([*chosen["errors"], *chosen["undecided"]], int)))
+    # Evenly from the best to the worst, without either end.
+    by_error = np.argsort(judged.errors(cases.task), kind="stable")[
+        : np.count_nonzero(cases.labels != Label.IGNORE)
+    ]
+    chosen["typical"] = [
+        int(part[len(part) // 2]) for part in np.array_split(by_error, EXAMPLES) if len(part)
+    ]
+    shown = cases.inspect(
+        model, np.unique(np.array([each for kind in chosen.values() for each in kind], int))
+    )
     if ranks.rank():  # only the first writes the report, and the names are slow to read
         return {}
     sources = cases.sources()
 
     def example(number: int) -> dict[str, Any]:
-        case, rows, unfamiliar = shown[number], cases.preprocessing.rows, judged.strangeness[number] > 1
+        case, rows, unfamiliar = shown[number], cases.preprocessing.rows, judged.unfamiliar[number]
         if cases.task == "segment":
             caption = f"Dice {tally.dice[number]:.2f}"
             decisions = np.where(unfamiliar, 1, band.choose(case["probabilities"], (0, 1, 2)))

@@ -5,15 +5,16 @@ import dataclasses
 import numpy as np
 from scipy.special import expit, logit
 
-from pnpscale.band import Band
+from pnpscale.band import Band, cases_needed
 from pnpscale.band.certificate import ClassScores, certify_classes
-from pnpscale.config.band import BandConfig
-from pnpscale.evaluation.scoring import Classes
+from pnpscale.config.band import EPSILON, BandConfig
+from pnpscale.evaluation.scoring import Classes, Scores
 
 Table = dict[str, list[float]]
 
 POINTS = 200
-LIMITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3)
+LIMITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4)
+MOST_UNDECIDED_PIXELS = 0.1
 
 
 def histogram(cases: Classes, band: Band) -> Table:
@@ -61,18 +62,33 @@ def risk_coverage(cases: Classes) -> Table:
     return {"coverage": (answered / answered[-1])[kept].tolist(), "risk": (wrong / answered)[kept].tolist()}
 
 
-def price_of_limits(calibration: Classes, cases: Classes, config: BandConfig) -> Table:
-    """The share that the band would leave undecided at other values of ε."""
-    scores, negatives, positives = _pooled(cases)
+def price_of_limits(validation: Scores, config: BandConfig) -> Table:
+    """The share that the band would leave undecided at other values of ε.
+
+    No calibration case takes part, so that those can certify whichever is chosen.
+    """
+    scores, negatives, positives = _pooled(validation.cases)
     table: Table = {"epsilon": [], "undecided": []}
     for epsilon in LIMITS:
         other = dataclasses.replace(config, epsilon=epsilon, epsilon_fp=None, epsilon_fn=None)
-        if (band := certify_classes(calibration, other)).certified:
+        if (band := certify_classes(validation.units, other)).certified:
             table["epsilon"].append(epsilon)
             table["undecided"].append(
                 np.average(band.choose(scores, (0, 1, 0)), weights=negatives + positives)
             )
     return table
+
+
+def limit_for_masks(prices: Table, calibration_units: int, delta: float) -> float:
+    """The tightest that leaves a usable mask, and that so many units can certify. Or else the loosest."""
+    usable = (
+        epsilon
+        for epsilon, undecided in zip(prices["epsilon"], prices["undecided"], strict=True)
+        if epsilon >= EPSILON
+        and undecided <= MOST_UNDECIDED_PIXELS
+        and cases_needed(epsilon, delta) <= calibration_units
+    )
+    return next(usable, LIMITS[-1])
 
 
 def _pooled(cases: tuple[ClassScores, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -63,7 +63,7 @@ def transfer(source: list[Tensor], target: list[Tensor]) -> float:
     return plain_auc(scores, np.repeat([False, True], list(map(len, target))))
 
 
-def _features(cases: HeldOut, model: Operator, samples: np.ndarray, shift: Any = None) -> Tensor:
+def _features(cases: HeldOut, model: Operator, samples: np.ndarray, change: Any = None) -> Tensor:
     """As the head sees them."""
-    features = cases.collect(model, samples, "features", shift=shift)[0].double()
+    features = cases.collect(model, samples, "features", change=change)[0].double()
     return functional.layer_norm(features, features.shape[1:])

@@ -1,5 +1,6 @@
 """Running a model over packed cases, without training. All ranks make the same calls."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -10,18 +11,21 @@ from torch import Tensor
 from pnpscale import ranks
 from pnpscale.band import Band
 from pnpscale.band.metrics import Tally
+from pnpscale.band.shift import Shift, count_below
 from pnpscale.data.batches import Batch, evaluation_batches
 from pnpscale.data.dataset import Label
 from pnpscale.data.reader import SplitReader
 from pnpscale.data.subset import Subset
 from pnpscale.evaluation.scoring import Answers, Scores, score_images, score_pixels
-from pnpscale.model.familiarity import Familiarity
+from pnpscale.model.bundle import Safeguards
 from pnpscale.model.memory import scoring_bytes, training_bytes, utility_bytes
 from pnpscale.model.operator import Operator, Outputs, model_inputs
-from pnpscale.model.tiles import tiled_outputs, windows
+from pnpscale.model.tiles import at_size, tiled_outputs, windows
+from pnpscale.model.traits import views_of
 from pnpscale.sen.utility import Utilities, measure_utilities, silenced
 
-Shift = Callable[[Batch, np.ndarray], Batch]  # changes cases, given their numbers
+Change = Callable[[Batch, np.ndarray], Batch]  # alters cases, given their numbers
+REFERENCE_CASES = 1024  # of each class
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,14 @@ class Judged:
     scores: Scores
     tally: Tally
     probabilities: np.ndarray  # in segmentation, of the most likely pixel
-    strangeness: np.ndarray
+    unfamiliar: np.ndarray
+    band: Band  # that decided them, which a shift widens
+    shift: Shift | None
+    plain: Tally  # had there been no test of a shift
 
-    def decisions(self, band: Band) -> np.ndarray:
-        return np.where(self.strangeness > 1, "undecided", band.choose(self.probabilities))
+    @property
+    def decisions(self) -> np.ndarray:
+        return np.where(self.unfamiliar, "undecided", self.band.choose(self.probabilities))
 
     def errors(self, task: str) -> np.ndarray:
         """What studies compare: 1 − Dice, or the Brier score. NaN where a case has no label."""
@@ -69,42 +77,79 @@ class HeldOut:
         numbers = np.arange(len(self)) if among is None else np.flatnonzero(among)
         return numbers[np.linspace(0, len(numbers) - 1, min(most, len(numbers))).round().astype(np.int64)]
 
-    def score(self, model: Operator, with_bins: bool = False, joint: bool = False) -> Scores:
+    def score(self, model: Operator, final: bool = False, joint: bool = False) -> Scores:
+        """`final` scores are fit for a band, and take masks at their files' size."""
         everything = np.arange(len(self))
         outputs = ((places, own.logits, labels) for places, own, labels in self.outputs(model, everything))
-        return self._scored(outputs, everything, with_bins, joint)
+        return self._scored(
+            self._as_written(outputs, everything) if final else outputs, everything, final, joint
+        )
 
     def judge(
         self,
         model: Operator,
-        band: Band,
-        familiarity: Familiarity | None,
+        safeguards: Safeguards,
         samples: np.ndarray | None = None,
-        shift: Shift | None = None,
+        change: Change | None = None,
     ) -> Judged:
+        """As `predict` would answer them in one batch."""
         samples = np.arange(len(self)) if samples is None else samples
-        rows = torch.zeros(len(samples), 14, dtype=torch.float64, device=model.device)
+        band, reference = safeguards.band, safeguards.reference
+        cautious = reference.band_under(Shift(0, 0, gross=False), band) if reference else band
+        # For the plain and the cautious band: cases × labels × (below it, above it, all, from 0.5 up).
+        counts = torch.zeros(2, len(samples), 3, 4, dtype=torch.int64, device=model.device)
+        highest, strange = torch.zeros(2, len(samples), device=model.device)
+        below_edges = np.zeros(reference.edges.shape if reference else 1, np.int64)
 
-        def noted() -> Answers:
-            for places, (logits, _, traits), labels in self.outputs(model, samples, shift):
-                strangeness = familiarity.strangeness(traits) if familiarity else traits[:, 0] * 0
-                rows[places] = _rows(band, logits, labels, strangeness)[: len(places)]
+        def inspected() -> Answers:
+            for places, (logits, _, traits), labels in self.outputs(model, samples, change):
+                strange[places] = safeguards.unfamiliar(traits)[: len(places)].float()
+                if reference:
+                    below_edges[:] += count_below(reference.edges, views_of(logits, traits)[: len(places)])
                 yield places, logits, labels
 
-        scores = self._scored(noted(), samples, with_bins=True, joint=False)
-        table = ranks.total(rows).numpy()
-        tally = Tally(table[:, :9].reshape(-1, 3, 3), table[:, 9:11], self.groups[samples])
-        return Judged(scores, tally, table[:, 12], table[:, 13])
+        def counted() -> Answers:
+            for places, logits, labels in self._as_written(inspected(), samples):
+                flat, truth = (each.reshape(len(each), -1)[: len(places)] for each in (logits, labels))
+                highest[places] = flat.amax(1)
+                counts[:, places] = torch.stack([_counts(each, flat, truth) for each in (band, cautious)])
+                yield places, logits, labels
+
+        scores = self._scored(counted(), samples, with_bins=True, joint=False)
+        below_all = ranks.total(torch.from_numpy(below_edges)).numpy()
+        shift = reference.shift_of(below_all, len(samples)) if reference else None
+        unfamiliar, (plain, careful) = ranks.total(strange).numpy() > 0, ranks.total(counts).numpy()
+        withheld, groups = unfamiliar | bool(shift and shift.gross), self.groups[samples]
+        return Judged(
+            scores,
+            _tally(careful if shift else plain, withheld, groups),
+            ranks.total(highest).double().sigmoid().numpy(),
+            unfamiliar,
+            reference.band_under(shift, band) if reference else band,
+            shift,
+            _tally(plain, unfamiliar, groups),
+        )
+
+    def views(self, model: Operator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The views, labels and groups of some cases of each class."""
+        by_label = [self.spaced(REFERENCE_CASES, among=self.labels == label) for label in Label]
+        samples = np.sort(np.concatenate(by_label))
+        own = [
+            (places, views_of(logits, traits)[: len(places)])
+            for places, (logits, _, traits), _ in self.outputs(model, samples)
+        ]
+        places, views = map(np.concatenate, zip(*itertools.chain(*ranks.gather(own)), strict=True))
+        return views[places.argsort()], self.labels[samples], self.groups[samples]
 
     def traits(self, model: Operator, most: int) -> Tensor:
         return self.collect(model, self.spaced(most), "traits")[0]
 
     def collect(
-        self, model: Operator, samples: np.ndarray, *names: str, shift: Shift | None = None
+        self, model: Operator, samples: np.ndarray, *names: str, change: Change | None = None
     ) -> list[Tensor]:
         """Some of the model's `Outputs` from one pass, each with a row per sample."""
         tables: dict[str, Tensor] = {}
-        for places, outputs, _ in self.outputs(model, samples, shift):
+        for places, outputs, _ in self.outputs(model, samples, change):
             for name in names:
                 own = getattr(outputs, name)
                 if name not in tables:
@@ -151,12 +196,25 @@ class HeldOut:
 
     @torch.no_grad()
     def outputs(
-        self, model: Operator, samples: np.ndarray, shift: Shift | None = None
+        self, model: Operator, samples: np.ndarray, change: Change | None = None
     ) -> Iterator[tuple[np.ndarray, Outputs, Tensor]]:
         """This rank's places in `samples`, with their outputs and labels."""
         for places, batch in self._batches(model, samples):
-            shifted = shift(batch, samples[places]) if shift and len(places) else batch
-            yield places, tiled_outputs(model, self._inputs(model, shifted)), batch["labels"]
+            changed = change(batch, samples[places]) if change and len(places) else batch
+            yield places, tiled_outputs(model, self._inputs(model, changed)), batch["labels"]
+
+    def _as_written(self, outputs: Answers, samples: np.ndarray) -> Answers:
+        """Masks one at a time, at their files' size."""
+        if self.task != "segment":
+            yield from outputs
+            return
+        firsts = np.cumsum([0, *map(len, self._readers)])
+        for places, logits, _ in filter(lambda batch: len(batch[0]), outputs):
+            split = firsts.searchsorted(samples[places[0]], "right") - 1  # a batch lies within one
+            truths = self._readers[split].truths(samples[places] - firsts[split])
+            for at, truth in enumerate(truths):
+                mask = torch.from_numpy(truth).to(logits.device)
+                yield places[at : at + 1], at_size(logits[at], truth.shape)[None], mask[None]
 
     def _scored(self, outputs: Answers, samples: np.ndarray, with_bins: bool, joint: bool) -> Scores:
         labels, groups = self.labels[samples], self.groups[samples]
@@ -190,12 +248,14 @@ class HeldOut:
             first += len(reader)
 
 
-def _rows(band: Band, logits: Tensor, labels: Tensor, strangeness: Tensor) -> Tensor:
-    """Per case: 3 labels × 3 decisions, each label's count at 0.5 or above, probability, strangeness."""
-    logits, labels = logits.reshape(len(logits), -1), labels.reshape(len(logits), -1)
-    below, above = (side & ~(strangeness[:, None] > 1) for side in band.sides(logits))
-    decisions, found = (below, ~(below | above), above), logits >= 0
+def _counts(band: Band, logits: Tensor, labels: Tensor) -> Tensor:
+    below, above = band.sides(logits)
     classes = [labels == label for label in (Label.NOT_P, Label.P, Label.AMBIGUOUS)]
-    counts = [(members & decision).sum(1) for members in classes for decision in decisions]
-    counts += [(members & found).sum(1) for members in classes]
-    return torch.column_stack([*counts, logits.amax(1).double().sigmoid(), strangeness.double()])
+    counts = [(own & kind).sum(1) for own in classes for kind in (below, above, own, logits >= 0)]
+    return torch.stack(counts, 1).unflatten(1, (len(classes), -1))
+
+
+def _tally(counts: np.ndarray, withheld: np.ndarray, groups: np.ndarray) -> Tally:
+    below, above, everything, found = np.moveaxis(counts, -1, 0)
+    below, above = (side * ~withheld[:, None] for side in (below, above))
+    return Tally(np.stack([below, everything - below - above, above], -1), found[:, :2], groups)

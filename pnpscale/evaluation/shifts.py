@@ -11,7 +11,7 @@ from torch import Tensor
 from pnpscale.data.batches import Batch
 from pnpscale.data.dataset import Preprocessing
 from pnpscale.data.modalities import without
-from pnpscale.evaluation.held_out import Shift
+from pnpscale.evaluation.held_out import Change
 
 
 def _blur(sigma: float, images: Tensor, _: np.ndarray) -> Tensor:
@@ -39,12 +39,12 @@ IMAGE_CHANGES = {
 }
 
 
-def image_shifts(preprocessing: Preprocessing) -> dict[str, Shift | None]:
+def image_shifts(preprocessing: Preprocessing) -> dict[str, Change | None]:
     changes = {name: partial(_of_images, change) for name, change in IMAGE_CHANGES.items()}
     return {"none": None, **changes} if preprocessing.channels else {}
 
 
-def modality_shifts(preprocessing: Preprocessing) -> dict[str, Shift | None]:
+def modality_shifts(preprocessing: Preprocessing) -> dict[str, Change | None]:
     modalities = preprocessing.modalities
     alone = {f"only the {name}": partial(only, preprocessing, name) for name in modalities}
     lacking = {f"all but the {name}": partial(_lacking, preprocessing, [name]) for name in modalities}

@@ -2,39 +2,63 @@
 
 import dataclasses
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import safetensors.torch
+import numpy as np
+import safetensors.numpy
+import torch
 from torch import Tensor
 from upath import UPath
 
 from pnpscale.band import Band
+from pnpscale.band.shift import Reference
 from pnpscale.devices import choose_device
 from pnpscale.errors import UserError
-from pnpscale.model.description import FORMAT, Description, find_manifest, intact, read_description
+from pnpscale.model.description import FORMAT, Description, intact, read_arrays, read_description, read_known
 from pnpscale.model.familiarity import Familiarity
+from pnpscale.model.known_cases import KnownCases
 from pnpscale.model.operator import Operator, blank
 from pnpscale.storage import write_manifest, write_whole
 
-FAMILIARITY = ("familiarity.centre", "familiarity.whitening")  # format 1 has neither
+FILES = ("model.json", "weights.safetensors")
+
+
+@dataclass(frozen=True)
+class Safeguards:
+    """What decides whether a score becomes an answer."""
+
+    band: Band
+    familiarity: Familiarity | None = None  # format 1 has none
+    reference: Reference | None = None  # formats before 4 have none
+
+    def unfamiliar(self, traits: Tensor) -> Tensor:
+        return (self.familiarity.strangeness(traits) if self.familiarity else traits[:, 0] * 0) > 1
 
 
 @dataclass(frozen=True)
 class Bundle:
     description: Description
     model: Operator
-    familiarity: Familiarity | None
-    band: Band
+    safeguards: Safeguards
+    known: list[KnownCases]
 
 
 def save_bundle(
-    folder: UPath, description: Description, weights: dict[str, Tensor], familiarity: Familiarity | None
+    folder: UPath,
+    description: Description,
+    weights: dict[str, Tensor],
+    safeguards: Safeguards | None = None,
+    known: Sequence[KnownCases] = (),
 ) -> None:
-    if familiarity:
-        weights = weights | dict(zip(FAMILIARITY, dataclasses.astuple(familiarity), strict=True))
-    content = safetensors.torch.save(weights)
+    arrays = weights | {f"known.{at}": cases.bits for at, cases in enumerate(known)}
+    for name in ("familiarity", "reference"):
+        if part := getattr(safeguards, name, None):
+            arrays |= {f"{name}.{field}": array for field, array in vars(part).items()}
+    content = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
     write_whole(folder / "weights.safetensors", content)
-    manifest = dataclasses.asdict(description) | {"weights_crc32": zlib.crc32(content)}
+    listed = [{key: value for key, value in vars(cases).items() if key != "bits"} for cases in known]
+    manifest = dataclasses.asdict(description) | {"known": listed, "weights_crc32": zlib.crc32(content)}
     write_manifest(folder / "model.json", FORMAT, manifest)
 
 
@@ -45,19 +69,29 @@ def load_bundle(folder: UPath, device: str = "cpu") -> Bundle:
         raise UserError(
             f"{folder} is only pretrained, and answers nothing yet. Run train with init={folder}."
         )
-    weights, architecture = read_weights(folder), description.architecture
+    arrays, architecture = read_arrays(folder), description.architecture
     # A backbone may compute tensors that are not saved, so it needs storage from the start.
     model = Operator(architecture) if architecture.backbone else blank(architecture)
-    familiarity = Familiarity(*map(weights.pop, FAMILIARITY)) if FAMILIARITY[0] in weights else None
     with intact(folder):
-        model.load_state_dict(weights, assign=True)
-    return Bundle(description, model.to(place), familiarity, description.band)
+        known = read_known(folder, arrays)
+        familiarity, reference, _ = (_take(arrays, name) for name in ("familiarity", "reference", "known"))
+        if familiarity:  # before format 4 there was one distance, and no axis for them
+            familiarity["whitening"] = familiarity["whitening"].reshape(
+                -1, *familiarity["whitening"].shape[-2:]
+            )
+        safeguards = Safeguards(
+            description.band,
+            Familiarity(**as_tensors(familiarity)) if familiarity else None,
+            Reference(**reference) if reference else None,
+        )
+        model.load_state_dict(as_tensors(arrays), assign=True)
+    return Bundle(description, model.to(place), safeguards, known)
 
 
-def read_weights(folder: UPath) -> dict[str, Tensor]:
-    folder, manifest = find_manifest(folder)
-    with intact(folder):
-        content = (folder / "weights.safetensors").read_bytes()
-        if zlib.crc32(content) != manifest["weights_crc32"]:
-            raise ValueError("weights.safetensors is not the file that was saved")
-        return safetensors.torch.load(content)
+def as_tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _take(arrays: dict[str, np.ndarray], part: str) -> dict[str, np.ndarray]:
+    names = [name for name in arrays if name.startswith(f"{part}.")]
+    return {name.removeprefix(f"{part}."): arrays.pop(name) for name in names}

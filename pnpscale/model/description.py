@@ -1,19 +1,23 @@
-"""`model.json`: all that predicting needs besides the weights. Reading it does not import torch."""
+"""The files of a saved model, as far as they can be read without importing torch."""
 
 import contextlib
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import safetensors.numpy
 from upath import UPath
 
 from pnpscale.band import Band
 from pnpscale.data.dataset import Preprocessing
 from pnpscale.errors import Damaged
 from pnpscale.model.architecture import Architecture
+from pnpscale.model.known_cases import ALL_USES, KnownCases
 from pnpscale.storage import read_manifest
 
-FORMAT = 3
+FORMAT = 4
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,35 @@ class Description:
 def read_description(folder: UPath) -> Description:
     manifest = find_manifest(folder)[1]
     with intact(folder):
+        # Before format 4 a band did not name its unit. It counted patients wherever there were any.
+        unit = "pixels" if manifest["architecture"]["task"] == "segment" else "patients"
         return Description(
             Architecture.from_json(manifest["architecture"]),
             Preprocessing.from_json(manifest["preprocessing"]),
-            manifest["band"] and Band(**manifest["band"]),
+            manifest["band"] and Band(**{"unit": unit} | manifest["band"]),
             manifest["provenance"],
         )
+
+
+def read_arrays(folder: UPath) -> dict[str, np.ndarray]:
+    """The weights, and the arrays of the model's safeguards."""
+    folder, manifest = find_manifest(folder)
+    with intact(folder):
+        content = (folder / "weights.safetensors").read_bytes()
+        if zlib.crc32(content) != manifest["weights_crc32"]:
+            raise ValueError("weights.safetensors is not the file that was saved")
+        return safetensors.numpy.load(content)
+
+
+def read_known(folder: UPath, arrays: dict[str, np.ndarray] | None = None) -> list[KnownCases]:
+    manifest = find_manifest(folder)[1]
+    if "known" in manifest:
+        arrays = arrays or read_arrays(folder)
+        return [KnownCases(**each, bits=arrays[f"known.{at}"]) for at, each in enumerate(manifest["known"])]
+    # Before format 4 a model knew only its packs.
+    provenance = manifest["provenance"]
+    known = [KnownCases(use, provenance["data"], [use]) for use in ALL_USES if manifest["band"]]
+    return known + [KnownCases("calibration", **each) for each in [provenance.get("calibrated_on")] if each]
 
 
 def find_manifest(folder: UPath) -> tuple[UPath, dict[str, Any]]:

@@ -1,66 +1,90 @@
-"""Whether an input is like the training data: the Mahalanobis distance of its traits."""
+"""Whether a case is like the training data, by its traits' Mahalanobis distance and its columns' ranges."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from pnpscale.data.batches import Batch
-from pnpscale.data.modalities import present_tokens
 from pnpscale.model.architecture import Architecture
+from pnpscale.model.traits import LOOK_TRAITS, column_traits
 
 CASES = 1024  # the most that are taken from a split
-QUANTILE = 0.99  # of held-out distances, from which the limit is set
-ORDINARY = 1.0  # no scaled number below this is strange
-
-
-def traits_of(architecture: Architecture, batch: Batch, maps: list[Tensor]) -> Tensor:
-    """A row per case, with NaN for what it lacks."""
-    parts = []
-    if "images" in batch:
-        # Each tokenizer feature's mean, and the brightness, contrast and detail that its norms hide.
-        images = batch["images"]
-        brightness = images.mean((1, 2), keepdim=True)
-        changes = images - brightness, images[:, 1:] - images[:, :-1]
-        sizes = [(change.abs().mean((1, 2)) + 1e-4).log() for change in changes]
-        own = torch.cat([brightness.flatten(1), *sizes, *(each.mean((1, 2)) for each in maps)], 1)
-        parts.append(own.masked_fill(~batch["pictured"][:, None], torch.nan) if "pictured" in batch else own)
-    if rows := architecture.rows:
-        # The most extreme number. Correlations between fields would make each missing value look strange.
-        numbers = functional.pad(batch["values"][:, : rows.fields].abs(), (0, 1))
-        parts.append(numbers.amax(1, keepdim=True).clamp_min(ORDINARY))
-        anything = torch.cat(list(present_tokens(batch, rows.fields).values()), 1).any(1, keepdim=True)
-        parts.append(anything.to(numbers))
-    return torch.cat(parts, 1)
+QUANTILE, FOLDS = 0.99, 5  # of held-out distances, from which a limit is set
 
 
 @dataclass(frozen=True)
 class Familiarity:
-    centre: Tensor
-    whitening: Tensor  # scaled so that the limit lies at distance 1
+    centre: Tensor  # of the first traits
+    whitening: Tensor  # a matrix for each distance, scaled so that its limit is 1
+    ranges: Tensor = field(default_factory=lambda: torch.zeros(2, 0))  # the lows and highs of the last traits
 
     @classmethod
-    def fit(cls, training: Tensor, held_out: Tensor) -> "Familiarity":
+    def fit(cls, architecture: Architecture, training: Tensor, held_out: Tensor) -> "Familiarity":
         """Both hold a row of traits per case."""
-        centre = training.nanmean(0).nan_to_num()
-        scale = (training - centre).square().nanmean(0).nan_to_num(1).sqrt().clamp_min(1e-6)
-        scaled = ((training - centre) / scale).nan_to_num().double()
-        # There may be fewer cases than traits, and the ridge stands in for the directions never seen.
-        ridge = max(0.01, 5 / len(scaled)) * torch.eye(len(centre))
-        values, vectors = torch.linalg.eigh(scaled.T @ scaled / len(scaled) + ridge)
-        unscaled = cls(centre, (vectors * values.rsqrt()).float() / scale[:, None])
-        return cls(centre, (unscaled.whitening / unscaled._limit_for(held_out)).contiguous())
+        split = training.shape[1] - column_traits(architecture)
+        centre, whitenings = training[:, :split].nanmean(0).nan_to_num(), []
+        # Among all traits the tokenizer's count for little, so they also get a distance of their own.
+        for count in (split - LOOK_TRAITS, split) if architecture.channels else (split,):
+            whitening = _whitening(training[:, :count])
+            distances = _distances(held_out[:, :count], centre[:count], whitening)
+            limit = _limit(torch.cat([distances, *_out_of_fold(training[:, :count])]))
+            whitenings.append(torch.block_diag(whitening / limit, torch.zeros(split - count, split - count)))
+        return cls(centre, torch.stack(whitenings), _ranges(training[:, split:], held_out[:, split:]))
 
     def strangeness(self, traits: Tensor) -> Tensor:
         """Above 1 is unfamiliar."""
-        offsets = traits - self.centre.to(traits)
-        return (offsets.masked_fill(offsets.isnan(), 0) @ self.whitening.to(traits)).norm(dim=1)
+        distance = self._distances(traits).amax(0)
+        if not (count := self.ranges.shape[1]):
+            return distance
+        (low, high), last = self.ranges.to(traits), traits[:, -count:]
+        return distance + ((last < low) | (last > high)).sum(1)
 
     def admitting(self, traits: Tensor) -> "Familiarity":
-        """With the limit moved out as far as these cases need."""
-        return Familiarity(self.centre, self.whitening / max(self._limit_for(traits), 1))
+        """With the limits moved out as far as these cases need."""
+        limits = torch.tensor([max(_limit(own), 1) for own in self._distances(traits)])
+        theirs = _ranges(*[traits[:, traits.shape[1] - self.ranges.shape[1] :]] * 2)
+        ranges = torch.stack([self.ranges[0].minimum(theirs[0]), self.ranges[1].maximum(theirs[1])])
+        return Familiarity(self.centre, self.whitening / limits[:, None, None], ranges)
 
-    def _limit_for(self, traits: Tensor) -> float:
-        margin = 1.1 + 2 / len(traits)  # few cases understate the tail
-        return max(margin * self.strangeness(traits).quantile(QUANTILE).item(), 1e-3)
+    def _distances(self, traits: Tensor) -> Tensor:
+        return _distances(traits[:, : len(self.centre)], self.centre.to(traits), self.whitening.to(traits))
+
+
+def _distances(traits: Tensor, centre: Tensor, whitening: Tensor) -> Tensor:
+    offsets = traits - centre
+    return (offsets.masked_fill(offsets.isnan(), 0) @ whitening).norm(dim=-1)
+
+
+def _whitening(traits: Tensor) -> Tensor:
+    offsets = traits - traits.nanmean(0)
+    scale = offsets.square().nanmean(0).nan_to_num(1).sqrt().clamp_min(1e-3)
+    scaled = (offsets / scale).nan_to_num().double()
+    # There may be fewer cases than traits, and the ridge stands in for the directions never seen.
+    ridge = max(0.01, 5 / len(scaled)) * torch.eye(len(scale))
+    values, vectors = torch.linalg.eigh(scaled.T @ scaled / len(scaled) + ridge)
+    return (vectors * values.rsqrt()).float() / scale[:, None]
+
+
+def _out_of_fold(traits: Tensor) -> list[Tensor]:
+    """Training cases as if they were held out, since a small validation split says little about a tail."""
+    folds = [torch.arange(len(traits)) % FOLDS == fold for fold in range(FOLDS) if len(traits) >= FOLDS]
+    return [_distances(traits[own], traits[~own].nanmean(0), _whitening(traits[~own])) for own in folds]
+
+
+def _limit(distances: Tensor) -> float:
+    median, high, highest = distances.quantile(torch.tensor([0.5, 0.95, QUANTILE])).tolist()
+    # A few odd images must not open the door to all others. Where most distances are equal, none is odd.
+    usual_tail = median + 2.2 * (high - median) if high > 1.1 * median else highest
+    return max((1.05 + 2 / len(distances)) * min(highest, usual_tail), 1e-3)
+
+
+def _ranges(training: Tensor, held_out: Tensor) -> Tensor:
+    """What was seen, and a margin that grows with what the held-out cases needed."""
+    middle = training.nanmedian(0).values.nan_to_num()
+    seen, later = (torch.where(each.isnan(), middle, each) - middle for each in (training, held_out))
+    ends, later_ends = (torch.stack([each.amin(0), each.amax(0)]) for each in (seen, later))
+    reach = later / torch.where(later < 0, ends[0], ends[1])
+    needed = torch.nn.functional.pad(reach.nan_to_num(0, 0, 0), (0, 1), value=1).amax(1).quantile(QUANTILE)
+    ends = ends * min(needed.item(), 2) * (1.1 + 10 / len(training))
+    low, high = ends[0].minimum(later_ends[0]), ends[1].maximum(later_ends[1])
+    return torch.stack([middle + low - 1e-2, middle + high + 1e-2])

@@ -21,7 +21,8 @@ from pnpscale.errors import UserError
 from pnpscale.model.bundle import Bundle, load_bundle
 from pnpscale.model.operator import model_inputs
 from pnpscale.model.tiles import tiled_outputs
-from pnpscale.storage import locate, write_whole
+from pnpscale.outputs import replacing
+from pnpscale.storage import locate
 
 OUTPUTS = ("probability", "decision", "unfamiliar")
 TOLERANCE = 1e-4
@@ -36,12 +37,12 @@ class Deployed(nn.Module):
         self.model, self._bundle = bundle.model, bundle
 
     def forward(self, inputs: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        description, familiarity, band = self._bundle.description, self._bundle.familiarity, self._bundle.band
+        description, safeguards = self._bundle.description, self._bundle.safeguards
         logits, _, traits = tiled_outputs(
             self.model, model_inputs(on_unit_scale(inputs), description.preprocessing)
         )
-        unfamiliar = (familiarity.strangeness(traits) if familiarity else traits[:, 0] * 0) > 1
-        below, above = band.sides(logits)
+        unfamiliar = safeguards.unfamiliar(traits)
+        below, above = safeguards.band.sides(logits)
         decisions = 1 + above.int() - below.int()
         withheld = unfamiliar.view(-1, *[1] * (logits.ndim - 1))
         return logits.sigmoid(), decisions.masked_fill(withheld, 1), unfamiliar
@@ -52,6 +53,13 @@ def export(config: ExportConfig) -> None:
         raise UserError("export needs the onnx extra: pip install onnx onnxscript onnxruntime")
     bundle, out = load_bundle(locate(config.model)), locate(config.out)
     out = out if out.suffix.lower() == ".onnx" else out / "model.onnx"
+    with replacing(out.parent, [out.name], [config.model]) as folder:
+        content, difference = _checked_graph(bundle)
+        (folder / out.name).write_bytes(content)
+    print(f"Wrote {out}. In onnxruntime its probabilities are within {difference:.1g} of PyTorch's.")
+
+
+def _checked_graph(bundle: Bundle) -> tuple[bytes, float]:
     if bundle.description.architecture.parameters > MOST_PARAMETERS:
         raise UserError(f"export takes models of at most {MOST_PARAMETERS:,} parameters.")
     deployed, examples = Deployed(bundle).eval(), partial(_examples, bundle.description.preprocessing)
@@ -73,8 +81,7 @@ def export(config: ExportConfig) -> None:
     difference = _difference(content, deployed, [examples(1), examples(5)])
     if not difference <= TOLERANCE:
         raise UserError(f"Nothing was written: onnxruntime's probabilities differ by {difference:.2g}.")
-    write_whole(out, content)
-    print(f"Wrote {out}. In onnxruntime its probabilities are within {difference:.1g} of PyTorch's.")
+    return content, difference
 
 
 def _examples(preprocessing: Preprocessing, count: int) -> Batch:

@@ -10,10 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from pnpscale.data.batches import Batch
 from pnpscale.data.dataset import Preprocessing
+from pnpscale.data.encoding import FIRST_UNKNOWN
 from pnpscale.data.modalities import present_tokens
 from pnpscale.model import backbones
 from pnpscale.model.architecture import Architecture
-from pnpscale.model.familiarity import traits_of
+from pnpscale.model.traits import traits_of
 from pnpscale.model.units import GatedUnit, Present, unit_type
 
 
@@ -96,6 +97,8 @@ class Operator(nn.Module):
 
     def _row_tokens(self, symbols: Tensor, values: Tensor) -> Tensor:
         """A slot's vector is a number's direction, or a word's position."""
+        fields = self.architecture.rows.fields if self.architecture.rows else 0
+        values = values * (symbols >= FIRST_UNKNOWN + fields)
         embedded = (
             functional.embedding(symbols, self.symbols) + values[..., None] * self.slots[: values.shape[1]]
         )

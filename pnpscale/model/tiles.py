@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from pnpscale.data.batches import Batch
 from pnpscale.model.operator import Operator, Outputs
@@ -35,3 +37,8 @@ def tiled_outputs(model: Operator, batch: Batch) -> Outputs:
         weights[window] += weight
         each.append(others)
     return Outputs(logits / weights, *(torch.stack(kind).float().mean(0) for kind in zip(*each, strict=True)))
+
+
+def at_size(logits: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """One image's logits at its file's size, as they are both judged and written."""
+    return functional.interpolate(logits[None, None], shape, mode="bilinear", antialias=True)[0, 0]

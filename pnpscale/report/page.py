@@ -74,7 +74,7 @@ def write_report(out: UPath, assessment: dict[str, Any], training: dict[str, Any
     curves = {"roc": figures.roc, "reliability": figures.reliability, "risk_coverage": figures.risk_coverage}
     page = render(
         "report.html",
-        **assessment | {"band": band},
+        **{"audit": [], "left_out": ""} | assessment | {"band": band},
         training=training,
         words=words,
         map=_map(out, assessment),

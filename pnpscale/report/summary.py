@@ -6,7 +6,14 @@ from typing import Any
 from pnpscale.band import Band
 from pnpscale.job import Job
 from pnpscale.journal import Follower
-from pnpscale.report.words import guarantee, labelled, metric_lines, pretraining_lines, thresholds
+from pnpscale.report.words import (
+    guarantee,
+    labelled,
+    left_out_text,
+    metric_lines,
+    pretraining_lines,
+    thresholds,
+)
 
 WIDE = 0.4  # an undecided share at which a looser limit is worth pointing out
 
@@ -43,6 +50,7 @@ def _results(job: Job, summary: dict[str, Any]) -> dict[str, list[str]]:
     return {
         "Band": [thresholds(band), guarantee(band), *_looser(summary, band)],
         "Test": metric_lines(summary["test"]) if summary["test"] else ["the data has no test split"],
+        "Audit": [*summary.get("audit", ()), left_out_text(summary.get("left_out", {}))],
     }
 
 

@@ -24,6 +24,7 @@ LOCATIONS = ("data.path", "run.dir", "init", "model.backbone_file", "cluster.add
 # By default wandb also sends the console, the command line, the code and facts about the machine.
 PRIVATE: dict[str, Any] = {
     "console": "off",
+    "host": "pnpscale",
     "disable_code": True,
     "disable_git": True,
     "save_code": False,
@@ -37,7 +38,7 @@ class Tracker:
     """It works in a thread of its own, so that a slow or failing service never holds up training."""
 
     def __init__(self, job: Job, active: bool) -> None:
-        self._job, self._active = job, active and job.config.wandb.project is not None
+        self._job, self._active = job, active and bool(job.config.wandb.project)
         self._queue: SimpleQueue[Callable[[Any], object] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._send, daemon=True)
         if self._active:

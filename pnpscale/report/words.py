@@ -2,10 +2,13 @@
 
 import math
 import textwrap
+from collections.abc import Iterable
 from typing import Any
 
 from pnpscale.band import Band, cases_needed
 from pnpscale.band.certificate import epsilon_in_reach
+from pnpscale.band.shift import Shift
+from pnpscale.data.dataset import Preprocessing
 
 NAMES = {
     "dice": "Dice",
@@ -19,6 +22,11 @@ NAMES = {
     "fnr": "P called not-P",
     "unfamiliar": "Unlike the training data",
     "ambiguous_undecided": "Ambiguous cases left undecided",
+}
+UNITS = {
+    "cases": "",
+    "patients": ", on average over patients. Each patient, or set of duplicates, counts once",
+    "pixels": ", on average over images. Each patient counts once",
 }
 
 
@@ -37,11 +45,35 @@ def guarantee(band: Band) -> str:
     if not band.certified:
         return "NOT certified: " + ("this is a fixed band." if band.rule == "fixed" else _shortfall(band))
     negatives, positives = ("all", "all") if band.rule == "joint" else ("not-P", "P")
+    noun = "pixels" if band.unit == "pixels" else "cases"
     return (
         f"Certified with {100 * (1 - band.delta):g}% confidence, for cases like the calibration cases: "
-        f"at most {100 * band.limits[0]:g}% of {negatives} cases are wrongly called P, "
-        f"and at most {100 * band.limits[1]:g}% of {positives} cases are wrongly called not-P."
+        f"at most {100 * band.limits[0]:g}% of {negatives} {noun} are wrongly called P, "
+        f"and at most {100 * band.limits[1]:g}% of {positives} {noun} are wrongly called not-P"
+        f"{UNITS[band.unit]}."
     )
+
+
+def shift_text(shift: Shift | None, preprocessing: Preprocessing) -> str:
+    if not shift:
+        return ""
+    answered = "nothing is answered" if shift.gross else "only the safest cases are answered"
+    return (
+        "NOT certified: these cases differ from the calibration cases in "
+        f"{_view_name(shift, preprocessing)}. No mix of P and not-P explains {shift.gap:.0%} of them, so "
+        f"{answered}. Check that they were exported as the training data was. If so, pack some labelled "
+        "ones and run calibrate."
+    )
+
+
+def _view_name(shift: Shift, preprocessing: Preprocessing) -> str:
+    rows = preprocessing.rows
+    columns = rows.trait_names if rows else []
+    if not shift.view:
+        return "their scores"
+    if -shift.view <= len(columns):
+        return columns[shift.view]
+    return "the images' look" if preprocessing.channels else "their numbers"
 
 
 def _shortfall(band: Band) -> str:
@@ -56,18 +88,34 @@ def _shortfall(band: Band) -> str:
 
 def contradictions(metrics: dict[str, Any]) -> list[str]:
     return [
-        f"These cases CONTRADICT the certificate: {NAMES[name]} is {figure(name, metrics[name])}, more than "
-        "chance explains. They differ from the calibration cases; run calibrate on cases like them."
+        f"These cases CONTRADICT the certificate: by the plain band, {NAMES[name]} is "
+        f"{figure(name, metrics.get('plain_band', metrics)[name])}, more than chance explains. "
+        "They differ from the calibration cases; run calibrate on cases like them."
         for name in metrics.get("contradicted", ())
     ]
 
 
 def metric_lines(metrics: dict[str, Any]) -> list[str]:
     first = ("dice",) if "dice" in metrics else ("auc", "accuracy")
-    return [
-        ", ".join(f"{NAMES[name]} {figure(name, metrics[name])}" for name in names)
-        for names in (first, ("undecided", "fpr", "fnr"))
-    ] + contradictions(metrics)
+    return [_figures(metrics, first), _figures(metrics, ("undecided", "fpr", "fnr")), *cautions(metrics)]
+
+
+def cautions(metrics: dict[str, Any]) -> list[str]:
+    if not metrics.get("shift"):
+        return contradictions(metrics)
+    plain = f"The plain band would give: {_figures(metrics['plain_band'], metrics['plain_band'])}."
+    return [metrics["shift"], plain, *contradictions(metrics)]
+
+
+def left_out_text(counts: dict[str, int]) -> str:
+    listed = " and ".join(f"{count:,} {split}" for split, count in counts.items() if count)
+    return listed and (
+        f"Left out {listed} cases, which the model has met before. About 1% of new cases match by chance."
+    )
+
+
+def _figures(metrics: dict[str, Any], names: Iterable[str]) -> str:
+    return ", ".join(f"{NAMES[name]} {figure(name, metrics[name])}" for name in names)
 
 
 def start_lines(parts: dict[str, list[str]] | None) -> list[str]:

@@ -3,6 +3,8 @@
 import dataclasses
 import time
 
+from upath import UPath
+
 from pnpscale.config.study import StudyConfig
 from pnpscale.data.dataset import Label
 from pnpscale.errors import UserError
@@ -18,11 +20,11 @@ PLANNED_SHARE = 0.8  # of the budget; estimates are rough, and tuning may add tr
 LEAST_STEPS = 100
 
 
-def baseline(config: StudyConfig) -> Job:
+def baseline(config: StudyConfig, folder: UPath | None = None) -> Job:
     """Finds the mistakes that can be known without Ray."""
     if config.study.kind == "search":
         space_of(config.study)
-    folder = run_folder(config, RECORD)
+    folder = folder or run_folder(config, RECORD)
     own = changed(config, {"run.dir": str(folder)})
     if config.study.planted:
         if config.data.path:

@@ -125,6 +125,13 @@ class Trial:
         return self.expected_flops / FLOPS_PER_SECOND[resource] + overhead * self.config.workers
 
 
+def retry_failed(study: UPath) -> None:
+    """What made a trial fail may have been put right since."""
+    for ending in study.glob("trials/*/ending.txt"):
+        if ending.read_bytes().startswith(b"failed"):
+            ending.unlink()
+
+
 def write_trials(folder: UPath, trials: list[Trial]) -> list[dict[str, Any]]:
     """`trials.csv`, which leaves the test split out. Returns its rows."""
     keys, rows = dict.fromkeys(key for trial in trials for key in trial.changes), []

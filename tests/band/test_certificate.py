@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from pnpscale.band import cases_needed, certify
-from pnpscale.band.certificate import certify_classes, class_scores
+from pnpscale.band.certificate import certify_classes, class_scores, is_below
 from pnpscale.config.band import BandConfig
 from pnpscale.report.words import guarantee
 
@@ -22,7 +22,7 @@ def test_cases_needed():
 def test_too_few_cases_certify_nothing(count, certified):
     band = certify(*two_classes(np.linspace(0, 0.6, 500), np.linspace(0.3, 1, count)))
     assert band.certified == certified
-    assert band.lower == (0.3 if certified else 0.1)
+    assert band.lower == pytest.approx(0.3 if certified else 0.1, abs=1e-3)
 
 
 def test_the_band_is_the_narrowest_that_the_binomial_bound_allows():
@@ -48,13 +48,65 @@ def test_the_guarantee_fails_no_more_often_than_delta(copies):
 
 def test_tied_scores_are_undecided():
     band = certify(*two_classes(np.full(100, 0.7), np.full(100, 0.7)))
-    assert band.choose([0.69, 0.7, 0.71]).tolist() == ["not-P", "undecided", "P"]
+    assert band.choose([0.49, 0.5, 0.7, 0.71]).tolist() == ["not-P", "undecided", "undecided", "P"]
 
 
-@pytest.mark.parametrize(("top", "bottom", "cut"), [(0.2, 0.9, 0.5), (0.6, 0.9, 0.6), (0.1, 0.3, 0.3)])
-def test_separated_classes_leave_a_single_cut(top, bottom, cut):
+@pytest.mark.parametrize("tie", [1e-9, 0.3, 0.5, 0.7, 0.9999999])
+def test_rounding_moves_no_tied_group_across_the_band(tie):
+    tie = np.float32(tie)
+    band = certify(*two_classes(np.full(100, tie), np.full(100, tie)))
+    assert set(band.choose([np.nextafter(tie, np.float32(0)), np.nextafter(tie, np.float32(1))])) == {
+        "undecided"
+    }
+
+
+def test_the_guarantee_holds_for_few_distinct_scores_that_are_rounded_anew():
+    random, failures = np.random.default_rng(0), 0
+    levels, shares = np.linspace(0.2, 0.8, 7), np.array([0.4, 0.3, 0.15, 0.07, 0.025, 0.04, 0.015])
+    for _ in range(1000):
+        band = certify(*two_classes(*(random.choice(each, 300, p=shares) for each in (levels, levels[::-1]))))
+        errors = shares[levels * (1 + 1e-6) > band.upper], shares[levels[::-1] * (1 - 1e-6) < band.lower]
+        failures += max(side.sum() for side in errors) > 0.05
+    assert 0 < failures <= 100
+
+
+def test_the_guarantee_holds_for_unequal_patients_and_says_so():
+    """The harder fifth have eight images each. An easy patient's scores never pass 0.5."""
+    random, failures = np.random.default_rng(0), 0
+    for _ in range(400):
+        hard = random.random(600) < 0.2
+        groups = np.arange(600).repeat(1 + 7 * hard)
+        wrongness = (random.random(600) / np.where(hard, 1, 2))[groups] * (
+            1 - 1e-6 * random.random(len(groups))
+        )
+        band = certify(np.where(groups % 2, 1 - wrongness, wrongness), groups % 2, groups=groups)
+        failures += 0.2 * max(1 - band.upper, band.lower) > 0.05
+    assert 0 < failures <= 40
+    assert band.unit == "patients"
+    assert "on average over patients" in guarantee(band)
+
+
+def test_betting_accepts_more_small_shares_than_hoeffding_does():
+    """At 100 units Hoeffding and Bentkus accept a mean of 0.7%."""
+    assert is_below(np.full(100, 0.016), 0.05, 0.05, cases=1000)
+    assert not is_below(np.full(100, 0.02), 0.05, 0.05, cases=1000)
+    assert [is_below(np.zeros(units), 0.05, 0.05, cases=1000) for units in (58, 59)] == [False, True]
+
+
+def test_a_few_duplicates_keep_the_exact_bound():
+    scores, labels = two_classes(np.linspace(0, 0.8, 200), np.linspace(0.2, 1, 200))
+    twice = np.r_[0:400, 0, 399]
+    assert certify(scores[twice], labels[twice], groups=twice).upper == certify(scores, labels).upper
+
+
+@pytest.mark.parametrize(
+    ("top", "bottom", "ends"),
+    [(0.2, 0.8, (0.2, 0.8)), (0.6, 0.8, (0.5, 0.8)), (0.2, 0.3, (0.2, 0.5)), (0.01, 0.99, (0.1, 0.9))],
+)
+def test_the_band_covers_one_half_and_the_gap_between_separated_classes(top, bottom, ends):
     band = certify(*two_classes(np.linspace(0, top, 60), np.linspace(bottom, 1, 60)))
-    assert band.lower == band.upper == cut
+    assert (band.lower, band.upper) == pytest.approx(ends, abs=1e-3)
+    assert band.lower < 0.5 < band.upper
 
 
 @pytest.mark.parametrize(
@@ -69,7 +121,7 @@ def test_each_side_can_have_its_own_limit():
     cases = two_classes(np.linspace(0, 0.8, 400), np.linspace(0.2, 1, 40))
     band = certify(*cases, epsilon=(0.01, 0.2))
     assert band.certified
-    assert (band.upper, band.lower) == (0.8, certify(*cases, epsilon=0.2).lower)
+    assert (band.upper, band.lower) == pytest.approx((0.8, certify(*cases, epsilon=0.2).lower), abs=1e-3)
     assert not certify(*cases, epsilon=(0.2, 0.01)).certified
 
 

@@ -61,3 +61,8 @@ def test_only_errors_beyond_chance_contradict_a_certificate(errors, names):
     assert contradicted(BAND, counts) == names
     assert not contradicted(dataclasses.replace(BAND, certified=False), counts)
     assert not contradicted(dataclasses.replace(BAND, rule="joint"), counts)
+
+
+def test_error_rates_count_each_patient_once_as_the_certificate_does():
+    scores, groups = np.r_[np.full(8, 0.9), np.zeros(4)], np.r_[np.zeros(8, int), 1:5]
+    assert decision_estimates(tally(scores, np.zeros(12, int), groups))["fpr"].value == pytest.approx(1 / 5)

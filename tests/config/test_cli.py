@@ -76,3 +76,10 @@ def test_a_faulty_config_file_is_explained(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         parse("train", TrainConfig, [f"config={tmp_path}/c.yaml"])
+
+
+def test_null_unsets_a_key_unless_it_is_quoted():
+    config = parse("train", TrainConfig, ["wandb.project=null", "run.dir=NULL", "wandb.group='null'"])
+    assert (config.wandb.project, config.run.dir, config.wandb.group) == (None, None, "null")
+    with pytest.raises(UserError, match="out needs a value"):
+        parse("pack", PackConfig, ["source=a", "out=null"])

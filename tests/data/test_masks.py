@@ -6,7 +6,7 @@ from pnpscale.config.pack import PackConfig
 from pnpscale.data.dataset import Label
 from pnpscale.data.files import SourceFile
 from pnpscale.data.items import Findings
-from pnpscale.data.masks import decide_encoding, summarise
+from pnpscale.data.masks import decide_encoding, resized, summarise
 from pnpscale.data.pairing import pair_masks
 from pnpscale.errors import UserError
 from pnpscale.storage import locate
@@ -18,7 +18,7 @@ DISC = ((Y - 22) ** 2 + (X - 25) ** 2 < 200).astype(np.uint8)
 
 def load(contents, size=48, **settings):
     encoding = decide_encoding(list(map(summarise, contents)), PackConfig(**settings), Findings())
-    return [encoding.load([content], size) for content in contents]
+    return [resized(encoding.load([content]), size) for content in contents]
 
 
 def palette(indices, colours):

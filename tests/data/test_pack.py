@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from pnpscale.config.pack import PackConfig
-from pnpscale.data import output, packing
+from pnpscale.data import packing, publishing
 from pnpscale.data.dataset import SPLITS, Dataset, Label
 from pnpscale.data.images import fit_array
 from pnpscale.data.order import training_samples
@@ -127,7 +127,9 @@ def test_a_folder_with_other_files_is_not_written_to(tmp_path):
     assert [path.read_bytes() for path in (tmp_path / "out").iterdir()] == [b"mine"]
 
 
-@pytest.mark.parametrize(("module", "step", "size"), [(packing, "audit_page", 16), (output, "_duplicate", 8)])
+@pytest.mark.parametrize(
+    ("module", "step", "size"), [(packing, "audit_page", 16), (publishing, "_duplicate", 8)]
+)
 def test_an_interrupted_pack_leaves_the_old_or_the_new_one_whole(tmp_path, monkeypatch, module, step, size):
     pack_files(tmp_path, two_classes(), positive=["ill"])
     write_files(tmp_path / "out", {"notes.txt": "mine"})

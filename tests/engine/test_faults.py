@@ -159,3 +159,29 @@ def test_the_model_is_saved_before_the_optional_passes(one_rank, phantoms, tmp_p
         one_rank.run(train_without_memory_for_utilities, job(phantoms, tmp_path, "train.steps=2"))
     assert pnpscale.load(tmp_path).band.certified
     assert one_rank.train(phantoms, tmp_path, "train.steps=2").joinpath("summary.json").exists()
+
+
+def train_with_broken_gradients(job, steps):
+    from pnpscale.engine.loop import train
+    from pnpscale.objectives.supervised import Supervised
+
+    calls, loss = itertools.count(1), Supervised.loss
+
+    def broken(*arguments):
+        value = loss(*arguments)
+        if next(calls) in steps and ranks.rank() == 1:
+            value.register_hook(lambda gradient: gradient * torch.nan)
+        return value
+
+    with mock.patch.object(Supervised, "loss", broken):
+        train(job)
+
+
+def test_skipped_steps_are_counted_and_many_stop_the_run(two_ranks, phantoms, tmp_path):
+    two_ranks.run(train_with_broken_gradients, job(phantoms, tmp_path / "few", "train.steps=4"), [2, 3])
+    logged = lines(tmp_path / "few/metrics.jsonl")
+    assert [line["skipped_steps"] for line in logged] == [0, 1, 2, 2]
+    assert [bool(line["gradient_norm"]) for line in logged] == [True, False, False, True]
+    many = job(phantoms, tmp_path / "many", "train.steps=99", "sen.interval=99")
+    with pytest.raises(UserError, match="not finite in 20 of the last 40 steps"):
+        two_ranks.run(train_with_broken_gradients, many, range(0, 99, 2))

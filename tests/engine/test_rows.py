@@ -170,3 +170,60 @@ def test_a_characteristic_is_recognised_as_a_word_or_as_a_shape(one_rank, tmp_pa
     assert overlap["transfer"] > 0.9
     write_run_report(locate(tmp_path / "run"))
     assert "How far they overlap" in (tmp_path / "run" / "report.html").read_text()
+
+
+def laboratory(count, seed):
+    random = np.random.default_rng(seed)
+    levels, smokes = random.lognormal(4.4, 0.3, count).round(), random.random(count) < 0.4
+    ill = levels / 25 + smokes + random.normal(size=count) / 2 > 3.9
+    others = random.lognormal(0, 1, (count, 2)).round(2)
+    return [
+        {"level": level, "smokes": "yes" if smoker else "no", "a": a if a > 0.3 else "", "b": b}
+        | {"outcome": "ill" if outcome else "well"}
+        for level, smoker, (a, b), outcome in zip(levels, smokes, others, ill, strict=True)
+    ]
+
+
+@pytest.fixture(scope="module")
+def of_fields(one_rank, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fields")
+    pack_table(write_table(folder / "t.csv", laboratory(900, 0)), folder / "data", *KEYS)
+    return pnpscale.load(one_rank.train(folder / "data", folder / "run", *LEARN, "train.steps=40"))
+
+
+def test_usual_rows_are_familiar_and_certified(of_fields):
+    answers = of_fields.predict(laboratory(2000, 1))
+    assert all(answer.certified for answer in answers)
+    assert sum("unlike" in answer.reason for answer in answers) <= 40
+
+
+@pytest.mark.parametrize(
+    ("column", "change", "each_row"),
+    [
+        ("level", lambda cell: cell / 88, True),
+        ("level", lambda cell: "", True),
+        ("smokes", lambda cell: cell[0].upper(), True),
+        ("smokes", lambda cell: "", True),
+        ("a", lambda cell: "", False),  # which is often empty
+        ("b", lambda cell: cell / 88, False),  # which is often near 0
+    ],
+)
+def test_other_units_unknown_spellings_and_an_emptied_column_get_no_answer(
+    of_fields, column, change, each_row
+):
+    rows = [row | {column: change(row[column])} for row in laboratory(40, 2)]
+    answers = of_fields.predict(rows)
+    assert {(answer.decision, answer.certified) for answer in answers} == {("undecided", False)}
+    assert f"the column '{column}'" in answers[0].shift
+    if each_row:
+        assert {(answer.reason, answer.certified) for answer in of_fields.predict(rows[:9])} == {
+            ("unlike the training data", False)
+        }
+
+
+def test_the_model_remembers_the_decimal_mark(one_rank, tmp_path):
+    rows = [{"dose": f"{1 + at % 7},{100 + at}", "outcome": "ill" if at % 2 else "well"} for at in range(60)]
+    table = write_table(tmp_path / "t.csv", rows, delimiter=";")
+    pack_table(table, tmp_path / "data", *KEYS, "decimal=,")
+    model = pnpscale.load(one_rank.train(tmp_path / "data", tmp_path / "run", "train.steps=1"))
+    assert model.predict(table) == model.predict(table, decimal=",")

@@ -32,7 +32,7 @@ def test_the_pixel_certificate_counts_patients_not_pixels(images_per_patient, ce
     band = certify_classes((negatives, positives), BandConfig())
     assert band.certified == certified
     if certified:
-        assert 0.005 < (logits.sigmoid()[masks == 0] > band.upper).float().mean() < 0.03
+        assert 0.012 < (logits.sigmoid()[masks == 0] > band.upper).float().mean() < 0.02
 
 
 def test_ignored_pixels_give_no_gradient_and_an_empty_mask_a_useful_one():

@@ -26,7 +26,7 @@ def bundle(folder, task="classify"):
     description = Description(
         shape, Preprocessing(20, 1, [0.5], [0.2]), Band(0.49, 0.51, 0.05, 0.1, True, 99, 99), {}
     )
-    save_bundle(locate(folder), description, tensors(first_snapshot(shape, 0)), None)
+    save_bundle(locate(folder), description, tensors(first_snapshot(shape, 0)))
     return str(folder)
 
 
@@ -38,7 +38,7 @@ def pictures(folder, *names):
 
 
 def rows(out):
-    with (out / "predictions.csv").open(encoding="utf-8") as file:
+    with (out / "predictions.csv").open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
 
 
@@ -82,6 +82,27 @@ def test_every_image_gets_a_row_and_litter_none(tmp_path):
     )
 
 
+def test_every_file_gets_a_row_or_is_counted(tmp_path, capsys):
+    source = pictures(tmp_path / "in", "a.pnm", "b.jp2", "c.avif", "d\re.png", "scan.png")
+    (tmp_path / "in/scan.png").rename(tmp_path / "in/scan.export")
+    for name in ("notes.docx", ".DS_Store"):
+        (tmp_path / "in" / name).write_text("no")
+    for _ in range(2):
+        write_predictions(PredictConfig(bundle(tmp_path / "model"), source, source))
+        assert "2 files hold no case" in capsys.readouterr().out
+    table = rows(tmp_path / "in")
+    assert [row["source"] for row in table] == ["a.pnm", "b.jp2", "c.avif", "d\re.png", "scan.export"]
+    assert all(row["probability"] and row["certified"] == "true" for row in table)
+
+
+def test_paths_with_one_base_name_keep_apart(tmp_path):
+    model, paths = pnpscale.load(bundle(tmp_path / "model")), [f"{tmp_path}/{site}/a.png" for site in "xy"]
+    pictures(tmp_path, "x/a.png", "y/a.png")
+    for inputs in (paths, [tmp_path / "x", tmp_path / "y"]):
+        assert [answer.source for answer in model.predict(inputs)] == paths
+    assert model.predict(paths[:1])[0].source == "a.png"
+
+
 def test_masks_mirror_the_input_at_its_size_and_are_not_read_back(tmp_path):
     source = pictures(tmp_path / "in", "deep/a.bmp", "b.png", "b.tif")
     for _ in range(2):
@@ -92,14 +113,17 @@ def test_masks_mirror_the_input_at_its_size_and_are_not_read_back(tmp_path):
         "b.tif.png",
         "deep/a.png",
     ]
-    mask = np.asarray(Image.open(masks / "deep/a.png"))
-    assert mask.shape == PIXELS.shape
-    assert set(np.unique(mask)) == {0, 128, 255}
+    mask, band = (np.asarray(Image.open(masks.parent / kind / "deep/a.png")) for kind in ("masks", "bands"))
+    (answer,) = pnpscale.load(tmp_path / "model").predict(PIXELS)
+    np.testing.assert_equal([mask, band], [answer.mask, answer.band_mask])
+    np.testing.assert_equal(mask, 255 * (answer.probabilities >= 0.5))
+    assert (mask.shape, set(np.unique(band))) == (PIXELS.shape, {0, 128, 255})
     assert len(rows(masks.parent)) == 3
 
 
 def test_a_users_own_masks_are_not_overwritten(tmp_path):
     pictures(tmp_path / "set", "images/a.png", "masks/a.png")
+    write_predictions(PredictConfig(bundle(tmp_path / "c"), f"{tmp_path}/set/images", f"{tmp_path}/set"))
     with pytest.raises(UserError, match="overwritten"):
         write_predictions(
             PredictConfig(bundle(tmp_path / "m", "segment"), f"{tmp_path}/set/images", f"{tmp_path}/set")

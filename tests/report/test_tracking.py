@@ -49,6 +49,7 @@ def test_the_path_of_an_earlier_run_is_not_sent(one_rank, phantoms, tmp_path):
     (content,) = sent(tmp_path / "run")
     assert b"backbone" in content
     assert b"secret-cohort" not in content
+    assert socket.gethostname().encode() not in content or len(socket.gethostname()) < 5
 
 
 def test_images_go_only_when_asked_for_and_nothing_by_default(one_rank, phantoms, tmp_path):

@@ -1,4 +1,4 @@
-"""One writer per run. The command renews a file in run.dir, and its workers exit unless they see that.
+"""One writer per place. The command renews a file there, and its workers exit unless they see that.
 
 Clocks are never compared across machines: a lease is alive while its content keeps changing.
 """
@@ -19,16 +19,18 @@ import psutil
 from upath import UPath
 
 from pnpscale.errors import UserError
-from pnpscale.storage import reaching, write_json
+from pnpscale.storage import is_local, reaching, write_json, write_new
 
-NAME = ".lease"
+NAME, SECONDS = ".lease", 30.0
 RENEWALS = 15  # within a lease's length
 WORKERS_SHARE = 2 / 3  # of that length, after which workers that see no renewal exit
 
 
 class Lease:
-    def __init__(self, folder: UPath, seconds: float, private: bool) -> None:
-        self.folder, self.seconds = folder, seconds
+    def __init__(
+        self, folder: UPath, seconds: float = SECONDS, private: bool = True, name: str = NAME
+    ) -> None:
+        self.folder, self.seconds, self._path = folder, seconds, folder / name
         self._command = uuid.uuid4().hex
         self._record: dict[str, Any] = {
             "command": self._command,
@@ -43,7 +45,15 @@ class Lease:
         self._taken = False
 
     def __enter__(self) -> Self:
-        write_json(self.folder / NAME, self._record)
+        self._made_folder = is_local(self.folder) and not self.folder.exists()
+        self._clear_abandoned()
+        try:
+            with reaching(self.folder):
+                write_new(self._path, json.dumps(self._record | {"renewed": time.time()}).encode())
+        except FileExistsError:
+            raise self._in_use(_read(self._path)) from None
+        except FileNotFoundError as error:
+            raise UserError(f"{self.folder} cannot be written: {error}. Check its name.") from None
         self._renewer.start()
         return self
 
@@ -51,13 +61,15 @@ class Lease:
         self._released.set()
         self._renewer.join()
         with contextlib.suppress(OSError, UserError):  # it expires anyway
-            if _read(self.folder).get("command") == self._command:
-                (self.folder / NAME).unlink()
+            if _read(self._path).get("command") == self._command:
+                self._path.unlink()
+            if self._made_folder:
+                Path(self.folder.path).rmdir()  # only if the command left nothing
 
     def new_term(self) -> str:
         """Dismiss all earlier workers. Returns the name under which new ones may write."""
         term = uuid.uuid4().hex
-        self._renew(term=term, stop=False)
+        self.renew(term=term, stop=False)
         return term
 
     @property
@@ -67,39 +79,51 @@ class Lease:
     def request_stop(self) -> None:
         if not self.stopping:
             with contextlib.suppress(OSError, UserError):  # the next renewal carries it
-                self._renew(stop=True)
+                self.renew(stop=True)
 
     def check(self) -> None:
         if self._taken:
-            raise UserError(f"Another command has taken over {self.folder}. Give each its own run.dir.")
+            raise UserError(f"Another command has taken over {self.folder}. Give each its own folder.")
+
+    def renew(self, **changes: object) -> None:
+        with self._lock, reaching(self.folder):
+            self._record |= {"renewed": time.time(), **changes}
+            self._taken |= _read(self._path).get("command", self._command) != self._command
+            self.check()
+            write_json(self._path, self._record)
 
     def _keep_renewing(self) -> None:
         while not self._released.wait(self.seconds / RENEWALS):
             with contextlib.suppress(OSError, UserError):  # if that lasts, the workers exit
-                self._renew()
+                self.renew()
 
-    def _renew(self, **changes: object) -> None:
-        with self._lock, reaching(self.folder):
-            self._record |= {"renewed": time.time(), **changes}
-            self._taken |= _read(self.folder).get("command", self._command) != self._command
-            self.check()
-            write_json(self.folder / NAME, self._record)
+    def _clear_abandoned(self) -> None:
+        """Refuse a place that a command is working on, and outwait the workers of one that was killed."""
+        held = _read(self._path)
+        if held.get("process_table") == _process_table():
+            if _is_running(held["pid"], since=held.get("renewed", time.time())):
+                raise self._in_use(held)
+        elif held or (is_local(self._path) and self._path.exists()):  # it may be empty as yet
+            seconds = held.get("seconds", 1)
+            print(
+                f"Waiting up to {seconds:g} s to see whether {_holder(held)} still works there.", flush=True
+            )
+            deadline = time.monotonic() + seconds
+            while (now := _read(self._path)) == held and time.monotonic() < deadline:
+                time.sleep(seconds / RENEWALS)
+            if now and now != held:
+                raise self._in_use(now)
+        else:
+            return
+        if _read(self._path) == held:
+            self._path.unlink(missing_ok=True)
+
+    def _in_use(self, held: dict[str, Any]) -> UserError:
+        return UserError(f"{self.folder} is in use by {_holder(held)}. Stop that, or choose another folder.")
 
 
-def wait_until_free(folder: UPath) -> None:
-    """Refuse a run that a command is working on, and outwait the workers of one that was killed."""
-    held = _read(folder)
-    if not held:
-        return
-    if held["process_table"] == _process_table() and not _is_running(held["pid"]):
-        return
-    holder = f"process {held['pid']} on {held['host']}"
-    print(f"Waiting up to {held['seconds']:g} s to see whether {holder} still works on this run.", flush=True)
-    deadline = time.monotonic() + held["seconds"]
-    while (now := _read(folder)) == held and time.monotonic() < deadline:
-        time.sleep(held["seconds"] / RENEWALS)
-    if now and now != held:
-        raise UserError(f"{folder} is in use by {holder}. Stop that, or choose another run.dir.")
+def _holder(held: dict[str, Any]) -> str:
+    return f"process {held['pid']} on {held['host']}" if held else "another command"
 
 
 def follow(folder: UPath, term: str, seconds: float, poll_seconds: float) -> Callable[[], bool]:
@@ -110,7 +134,7 @@ def follow(folder: UPath, term: str, seconds: float, poll_seconds: float) -> Cal
     def look() -> None:
         nonlocal seen
         with contextlib.suppress(OSError, UserError):
-            before, seen = seen, _read(folder)
+            before, seen = seen, _read(folder / NAME)
             if seen.get("term") != term:
                 _leave("its command has ended or replaced it")
             if seen != before:
@@ -134,7 +158,7 @@ def follow(folder: UPath, term: str, seconds: float, poll_seconds: float) -> Cal
 
 def is_current(folder: UPath, term: str) -> bool:
     """Whether work may still be started in this term."""
-    held = _read(folder)
+    held = _read(folder / NAME)
     return held.get("term") == term and not held["stop"]
 
 
@@ -143,10 +167,10 @@ def _leave(reason: str) -> None:
     os._exit(1)
 
 
-def _read(folder: UPath) -> dict[str, Any]:
+def _read(path: UPath) -> dict[str, Any]:
     try:
-        with reaching(folder):
-            return json.loads(folder.fs.cat_file((folder / NAME).path))
+        with reaching(path.parent):
+            return json.loads(path.fs.cat_file(path.path))
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return {}
 
@@ -159,8 +183,9 @@ def _process_table() -> str:
     return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
 
 
-def _is_running(pid: int) -> bool:
+def _is_running(pid: int, since: float) -> bool:
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < since + 2  # ids recur
     except psutil.NoSuchProcess:
         return False

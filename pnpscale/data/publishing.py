@@ -16,24 +16,24 @@ from upath import UPath
 from pnpscale.data.dataset import SPLITS, Dataset
 from pnpscale.data.items import some
 from pnpscale.errors import UserError
-from pnpscale.storage import is_local
+from pnpscale.storage import is_local, make_folder
 
 _STAGING = ".pack-"
-_OURS = re.compile(rf"({'|'.join(SPLITS)})(-\d{{6}}\.tar|\.index\.npy)")
+_OURS = re.compile(rf"({'|'.join(SPLITS)})(-\d{{6}}\.tar|\.(index|keys)\.npy)")
 
 
-def check_output(out: UPath) -> None:
-    if out.is_file():
-        raise UserError(f"out={out} is a file. Name a new or empty folder.")
+def earlier_pack(out: UPath) -> Dataset | None:
+    """Refuses a folder that holds anything else."""
     names = [path.name for path in out.iterdir() if not path.name.startswith(".")] if out.exists() else []
     if names and _current(out) is None:
         raise UserError(f"out={out} is not a pack and holds {some(names)}. Name a new or empty folder.")
+    return _current(out)
 
 
 @contextmanager
 def staging(out: UPath) -> Iterator[UPath]:
     folder = out / f"{_STAGING}{secrets.token_hex(4)}"
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     try:
         yield folder
     finally:

@@ -1,16 +1,18 @@
+import contextlib
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pnpscale.cluster.lease import NAME, Lease, wait_until_free
 from pnpscale.errors import UserError
+from pnpscale.lease import NAME, Lease
 from pnpscale.storage import locate
 from tests.cluster.processes import Program
 
 WORKER = """
 import sys, time
-from pnpscale.cluster.lease import follow
+from pnpscale.lease import follow
 from pnpscale.storage import locate
 stop_requested = follow(locate(sys.argv[1]), sys.argv[2], float(sys.argv[3]), 0.01)
 print("following", flush=True)
@@ -40,19 +42,26 @@ def abandoned(folder):
 
 def test_a_live_lease_keeps_others_out_and_an_abandoned_one_expires(folder, capsys):
     with Lease(folder, 3, private=False), pytest.raises(UserError, match="is in use by process"):
-        wait_until_free(folder)
+        Lease(folder).__enter__()
     assert not (folder / NAME).exists()
     abandoned(folder)
     capsys.readouterr()
-    wait_until_free(folder)
-    assert "Waiting up to 0.3 s" in capsys.readouterr().out
+    with Lease(folder):
+        assert "Waiting up to 0.3 s" in capsys.readouterr().out
 
 
-def test_of_two_commands_that_start_together_one_gives_way(folder):
-    with Lease(folder, 600, private=True) as first, Lease(folder, 600, private=True) as second:
-        with pytest.raises(UserError, match="Another command has taken over"):
-            first.new_term()
-        assert second.new_term() == json.loads((folder / NAME).read_text())["term"]
+def test_of_commands_that_start_together_one_gets_the_place(folder):
+    def take(_):
+        with contextlib.suppress(UserError):
+            return Lease(folder).__enter__()
+
+    with ThreadPoolExecutor(8) as threads:
+        (winner,) = filter(None, threads.map(take, range(8)))
+    assert winner.new_term() == json.loads((folder / NAME).read_text())["term"]
+    (folder / NAME).write_text('{"command": "another"}')
+    with pytest.raises(UserError, match="Another command has taken over"):
+        winner.renew()
+    winner.__exit__()
 
 
 @pytest.mark.slow
