@@ -15,7 +15,7 @@ from scipy.special import expit, logit, ndtr, ndtri
 from pnpscale.band import Band, certify
 from pnpscale.band.certificate import certify_classes
 from pnpscale.config.band import BandConfig
-from pnpscale.evaluation.scoring import score_pixels
+from pnpscale.tasks.pixel_scores import score_pixels
 
 EPSILON, DELTA, REPEATS = 0.05, 0.1, 1000
 APART = 1.3  # in every simulation a class's logits are normal, with deviation 1, around ±APART

@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 from benchmarks.runs import job_for, on_ranks
-from pnpscale.job import Job
+from pnpscale.engine.trainer import Trainer
+from pnpscale.run.job import Job
 
 # Model settings, and how many barriers to take the median of.
 SIZES = [
@@ -28,11 +29,10 @@ def peak_memory() -> float:
 
 
 def measure(job: Job, repeats: int) -> tuple[int, float, float, float]:
-    from pnpscale.engine.loop import Run
     from pnpscale.sen.edits import Edit
 
     gc.freeze()  # as `train` does
-    run, samples = Run(job), []
+    run, samples = Trainer(job), []
     for repeat in range(repeats):
         peak_memory()
         run.take_steps(run.engine.step + 2)

@@ -18,8 +18,8 @@ import psutil
 
 from benchmarks.pack import write_source
 from benchmarks.runs import row, saved, table
-from pnpscale.data.files import list_images
-from pnpscale.data.images import decode
+from pnpscale.decode.files import list_images
+from pnpscale.decode.images import decode
 
 USUAL = {"images": 3_000, "rows": 10_000}
 SHORT = "train.steps=10", "sen.validations=2"

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.runs import command, packed, whole_command
-from pnpscale.data.files import list_images
+from pnpscale.decode.files import list_images
 
 PEER = """
 import csv, sys, timm, torch

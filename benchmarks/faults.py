@@ -19,7 +19,7 @@ from upath import UPath
 
 from benchmarks.runs import saved
 from pnpscale.data.phantoms import pack_phantoms
-from pnpscale.storage import locate, write_json
+from pnpscale.system.storage import locate, write_json
 from tests.cluster.processes import Program, command_line, last_checkpoint
 from tests.harness import EAGER, SMALL, edits_made, lines, losses
 from tests.s3 import s3_server
@@ -37,11 +37,11 @@ CELLS = [
 ]
 # The function that marks a moment, and the most looks, a millisecond or more apart, that may pass in it.
 MOMENTS = {
-    "barrier": ("Run.barrier", 30),
+    "barrier": ("Trainer.barrier", 30),
     "upload": ("_write_parts", 3),
     "step": ("Engine.train_step", 30),
     "commit": ("Saver._commit", 3),
-    "validation": ("Run.validate", 10),
+    "validation": ("Trainer.validate", 10),
     "start": None,
 }
 

@@ -26,15 +26,16 @@ from benchmarks import usual_recipe
 from benchmarks.runs import job_for, on_ranks, row, saved, table
 from benchmarks.throughput import DTYPE, GPU, WARM_UP, bare, ours, per_second, recipe_rate, recipe_run
 from benchmarks.usual_loader import write_shard
-from pnpscale.cores import usable_cores
 from pnpscale.data.dataset import Dataset
-from pnpscale.data.reader import SplitReader
 from pnpscale.data.writer import Sample, write_dataset
 from pnpscale.engine.checkpoints import spread
-from pnpscale.job import Job
+from pnpscale.engine.trainer import Trainer
 from pnpscale.model.memory import GIB
+from pnpscale.run.job import Job
 from pnpscale.sen.edits import Edit, edited
-from pnpscale.storage import locate
+from pnpscale.system.cores import usable_cores
+from pnpscale.system.storage import locate
+from tests.harness import reader_of
 
 SIDE, MATRIX = (224, 8192) if GPU else (32, 1024)
 MODEL = ["preset=node", "workers=1", "train.batch_size=256"] if GPU else ["sen.k_max=2"]
@@ -43,12 +44,12 @@ STEPS, PROFILED_STEPS, EDITS, KERNELS = 33, 3, 10, 12
 
 def enlarge(pack: Path, out: Path) -> dict[str, Any]:
     """The same images as our shards, and as JPEGs for the recipe."""
-    reader = SplitReader(Dataset.open(pack), "train", False)
+    reader = reader_of(Dataset.open(pack), "train", False)
     cases = reader.read(np.arange(len(reader)))
-    images = [Image.fromarray(image[..., 0]).resize((SIDE, SIDE)) for image in cases.inputs["images"]]
+    images = [Image.fromarray(image[..., 0]).resize((SIDE, SIDE)) for image in cases["images"]]
     samples = [
         Sample(f"s{at}", np.asarray(image)[..., None], label, at)
-        for at, (image, label) in enumerate(zip(images, cases.labels.tolist(), strict=True))
+        for at, (image, label) in enumerate(zip(images, cases["labels"].tolist(), strict=True))
     ]
     write_dataset(locate(out / "data"), "classify", [], {"train": samples, "val": samples[:8]}).commit()
     write_shard(out / "jpegs.tar", map(jpeg, images), None, "L")
@@ -74,11 +75,10 @@ def recipe(job: Job, shard: Path) -> float:
 
 def inspected(job: Job) -> dict[str, Any]:
     """Where a step's time goes, and what becomes of memory. On a CPU, that is the whole process's."""
-    from pnpscale.engine.loop import Run
 
     torch.set_num_threads(usable_cores())
     used = torch.cuda.memory_allocated if GPU else lambda: psutil.Process().memory_info().rss
-    run = Run(job)
+    run = Trainer(job)
     run.take_steps(WARM_UP)
     with profile() as profiler:
         run.take_steps(WARM_UP + PROFILED_STEPS)
@@ -104,10 +104,9 @@ def inspected(job: Job) -> dict[str, Any]:
 def compiled(job: Job) -> dict[str, float]:
     """With torch.compile on each gated unit. After an edit, only a unit of a new shape is compiled again."""
     os.environ["TORCHDYNAMO_DISABLE"] = "0"
-    from pnpscale.engine.loop import Run
 
     torch.set_num_threads(usable_cores())
-    run = Run(job)
+    run = Trainer(job)
 
     def compile_and_step() -> float:
         began = time.perf_counter()

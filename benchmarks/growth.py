@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.runs import SEEDS, SideBySide, job_for, packed
-from pnpscale.job import Job
+from pnpscale.run.job import Job
 
 WIDTHS, ADAMW = (1, 2, 4, 8), ("train.optimizer=adamw", "train.learning_rate=0.003")
 STEPS = {"breast_ultrasound": 558, "nuclei": 518, "pneumonia": 808}  # about half of a default run with AdamW

@@ -29,12 +29,13 @@ from pnpscale.config.train import AugmentConfig
 from pnpscale.data import reader
 from pnpscale.data.batches import training_batches
 from pnpscale.data.dataset import Dataset
-from pnpscale.data.files import list_images
 from pnpscale.data.order import training_samples
-from pnpscale.data.packing import pack
 from pnpscale.data.writer import Sample, write_dataset
+from pnpscale.decode.files import list_images
 from pnpscale.engine.process import reuse_freed_memory
-from pnpscale.storage import locate
+from pnpscale.packing.pack import pack
+from pnpscale.system.storage import locate
+from tests.harness import augmented, reader_of
 
 SETS = {"pneumonia.zip": ["PNEUMONIA"], "retinopathy_idrid.zip": ["2", "3", "4"]}
 BATCH, ROUNDS = 32, 3
@@ -44,19 +45,18 @@ AUGMENT = AugmentConfig()
 
 def ours(dataset: Dataset) -> Iterator[object]:
     return training_batches(
-        reader.SplitReader(dataset, "train", False),
+        split := reader_of(dataset, "train"),
         range(10**9),
+        augmented(split, AUGMENT),
         batch_size=BATCH,
         seed=0,
         slots=slice(None),
-        augmentation=AUGMENT,
-        size=dataset.preprocessing.size,
         device=torch.device("cpu"),
     )
 
 
 def ours_without_augmentation(dataset: Dataset) -> Iterator[object]:
-    split = reader.SplitReader(dataset, "train", False)
+    split = reader_of(dataset, "train", False)
     return split.stream(training_samples(len(split), BATCH, 0, step) for step in itertools.count())
 
 
@@ -96,13 +96,13 @@ def rare_class(scratch: Path) -> None:
     samples = [Sample(f"s{at}", noise[at % 64], int(at % 20 == 0), at) for at in range(12_000)]
     write_dataset(locate(scratch / "rare"), "classify", [], {"train": samples, "val": samples[:8]}).commit()
     job = job_for(f"data.path={scratch}/rare", f"run.dir={scratch}/run")
-    subset, rates = job.reader("train", job.repeats), {False: [], True: []}
+    subset, rates = job.reader("train", job.task.repeats(job.config, job.counts)), {False: [], True: []}
     for seed, pinning in itertools.product(range(5), rates):
         steps = range(len(subset) // 128)
         read, start = psutil.Process().io_counters().read_chars, time.process_time()
         for arrays in subset.stream(training_samples(len(subset), 128, seed, step) for step in steps):
             if pinning:
-                arrays.inputs["images"].copy()
+                arrays["images"].copy()
         rates[pinning].append(128 * len(steps) / (time.process_time() - start))
         read = (psutil.Process().io_counters().read_chars - read) / subset.index["record"]["size"][0]
     alone, copied = map(statistics.median, rates.values())

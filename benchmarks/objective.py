@@ -12,11 +12,11 @@ import pandas as pd
 
 from benchmarks.runs import SideBySide, packed
 from pnpscale.band import certify
-from pnpscale.data.dataset import Label
 from pnpscale.data.phantoms import COUNTS, generate, pack_phantoms
 from pnpscale.data.writer import Sample, write_dataset
-from pnpscale.job import PHANTOM_STEPS
-from pnpscale.storage import locate
+from pnpscale.decode.labels import Label
+from pnpscale.run.job import PHANTOM_STEPS
+from pnpscale.system.storage import locate
 
 ENTROPY, BAND, REGIONS = ["loss.kind=entropy"], ["loss.kind=band"], ["loss.regions=1"]
 # A phantom's label lies in absolute size and contrast, which the default augmentation changes.

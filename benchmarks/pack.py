@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from pnpscale.data.files import list_images
-from pnpscale.data.images import decode
+from pnpscale.decode.files import list_images
+from pnpscale.decode.images import decode
 
 EVERY = 100
 

@@ -16,11 +16,12 @@ from torch.nn import functional
 
 from pnpscale.config.train import AugmentConfig
 from pnpscale.data.batches import training_batches
-from pnpscale.data.dataset import Dataset, Label
-from pnpscale.data.reader import SplitReader
+from pnpscale.data.dataset import Dataset
+from pnpscale.decode.labels import Label
 from pnpscale.engine.hardware import choose_dtype
 from pnpscale.engine.process import reuse_freed_memory
-from pnpscale.model.operator import model_inputs
+from pnpscale.inputs.combined import Inputs
+from tests.harness import augmented, reader_of
 
 EPOCHS, BATCH, LEAST_STEPS = {"classify": 8, "segment": 40}, {"classify": 64, "segment": 16}, 200
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -54,18 +55,20 @@ def train(data: Path, seed: int, norm: str, rate: float) -> dict[str, Any]:
     dataset = Dataset.open(data)
     task, pixels = dataset.task, dataset.preprocessing
     model = network(task, pixels.channels, norm).to(DEVICE, memory_format=torch.channels_last)
-    readers = {split: SplitReader(dataset, split, task == "segment") for split in ("train", "val", "test")}
+    readers = {split: reader_of(dataset, split, task == "segment") for split in ("train", "val", "test")}
     steps = max(math.ceil(EPOCHS[task] * len(readers["train"]) / BATCH[task]), LEAST_STEPS)
     adam = torch.optim.AdamW(model.parameters(), rate, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(adam, rate, total_steps=steps, pct_start=0.05)
 
     def logits(images: Tensor) -> Tensor:
         with torch.autocast(DEVICE.type, torch.bfloat16, choose_dtype("auto", DEVICE) == torch.bfloat16):
-            return model(model_inputs({"images": images}, pixels)["images"].permute(0, 3, 1, 2)).float()
+            return model(
+                Inputs(pixels).normalised({"images": images}, torch.float32)["images"].permute(0, 3, 1, 2)
+            ).float()
 
     order, began = {"batch_size": BATCH[task], "seed": seed, "slots": slice(None)}, time.monotonic()
     for batch in training_batches(
-        readers["train"], range(steps), **order, augmentation=AugmentConfig(), size=pixels.size, device=DEVICE
+        readers["train"], range(steps), augmented(readers["train"], AugmentConfig()), **order, device=DEVICE
     ):
         loss(logits(batch["images"]), batch["labels"]).backward()
         adam.step()
@@ -75,7 +78,7 @@ def train(data: Path, seed: int, norm: str, rate: float) -> dict[str, Any]:
     model.eval().requires_grad_(False)
     for split in ("val", "test"):
         cases = readers[split].read(np.arange(len(readers[split])))
-        parts = torch.from_numpy(cases.inputs["images"]).to(DEVICE).split(BATCH[task])
-        truth = torch.from_numpy((cases.labels if cases.masks is None else cases.masks) == Label.P)
+        parts = torch.from_numpy(cases["images"]).to(DEVICE).split(BATCH[task])
+        truth = torch.from_numpy(cases.get("masks", cases["labels"]) == Label.P)
         results[split] = quality(torch.cat([logits(part / 255)[:, 0].cpu() for part in parts]), truth)
     return results

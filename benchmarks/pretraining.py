@@ -10,7 +10,7 @@ from statistics import mean
 import pandas as pd
 
 from benchmarks.runs import SEEDS, SideBySide, packed, row, table
-from pnpscale.errors import Diverged
+from pnpscale.system.errors import Diverged
 
 OBJECTIVES = ("sigreg", "dino", "dino-koleo")
 # A soft teacher and stronger augmentation, which is where the second post's collapse appears.

@@ -11,9 +11,12 @@ import time
 import psutil
 
 from benchmarks.runs import job_for, on_ranks
-from pnpscale.job import Job
+from pnpscale.engine.trainer import Trainer
+from pnpscale.inputs.images import ImageTokenizer
 from pnpscale.model.architecture import Architecture
+from pnpscale.run.job import Job
 from pnpscale.sen.budget import starting_architecture
+from pnpscale.tasks.classify import Classify
 
 STEPS, SIDE, SAMPLES_PER_GPU = 10, 224, 128
 # Assumed, not measured: what a GPU sustains in bf16, and the bytes per second that a ring of them carries.
@@ -30,13 +33,11 @@ def measure(job: Job) -> tuple[float, float]:
     """Per rank and step: bytes sent for each parameter, and seconds of the training thread's CPU."""
     from torch import distributed
 
-    from pnpscale.engine.loop import Run
-
     def counters() -> tuple[int, float]:
         distributed.barrier()
         return psutil.net_io_counters(pernic=True)["lo"].bytes_sent, time.thread_time()
 
-    run = Run(job)
+    run = Trainer(job)
     run.take_steps(2)
     before = counters()
     run.take_steps(2 + STEPS)
@@ -55,7 +56,11 @@ def main() -> None:
             stand_in = job_for(*keys, *narrow, "device=cpu", "precision=bf16")
             sent_each, host = map(max, zip(*on_ranks(2, measure, stand_in), strict=True))
         empty = Architecture(
-            "classify", SIDE, 1, real.model.stem_width, real.model.token_width, real.model.depth
+            Classify(),
+            {"images": ImageTokenizer([SIDE, SIDE], 1)},
+            real.model.stem_width,
+            real.model.token_width,
+            real.model.depth,
         )
         model = starting_architecture(dataclasses.replace(real.sen, rule="none"), empty)
         print(

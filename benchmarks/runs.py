@@ -19,8 +19,8 @@ import pnpscale
 from pnpscale.config.cli import parse
 from pnpscale.config.pretrain import PretrainConfig
 from pnpscale.config.train import TrainConfig
-from pnpscale.cores import usable_cores
-from pnpscale.job import Job, prepare
+from pnpscale.run.job import Job, prepare
+from pnpscale.system.cores import usable_cores
 
 SEEDS = (0, 1, 2)
 SETS = {  # the side in pixels, and the other keys of `pack`

@@ -15,11 +15,10 @@ import pnpscale
 from benchmarks.runs import SEEDS, SETS, packed, row, saved, table, whole_command
 from pnpscale.band.shift import count_below
 from pnpscale.data.dataset import Dataset
-from pnpscale.data.files import list_images
-from pnpscale.data.reader import SplitReader
-from pnpscale.evaluation.held_out import HeldOut
-from pnpscale.model.bundle import load_bundle
-from pnpscale.storage import locate
+from pnpscale.decode.files import list_images
+from pnpscale.deploy.bundle import load_bundle
+from pnpscale.system.storage import locate
+from tests.harness import held_out
 
 CHESTS, OTHER_IMAGES = {"pneumonia", "tuberculosis"}, 300
 UNSHIFTED = ("tuberculosis", "breast_ultrasound", "nuclei")  # whose test split `pack` drew at random
@@ -44,7 +43,7 @@ def on_other_sets(sources: Path, name: str, run: Path) -> dict[str, Any]:
 def false_alarms(data: Path, run: Path) -> dict[str, Any]:
     """By size, the share flagged of batches that are drawn from the test split."""
     bundle, dataset, random = load_bundle(locate(run)), Dataset.open(data), np.random.default_rng(0)
-    cases = HeldOut({"test": SplitReader(dataset, "test", False)}, dataset.task, 16)
+    cases = held_out(bundle, dataset, "test", 16)
     (views, labels, _), reference = cases.views(bundle.model), bundle.safeguards.reference
     below = np.stack([count_below(reference.edges, case[None]) for case in views]).astype(np.float32)
 

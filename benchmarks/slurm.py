@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.faults import small_phantoms
-from pnpscale.storage import locate
+from pnpscale.system.storage import locate
 from tests.cluster.processes import ROOT, Program, last_checkpoint, last_step
 from tests.harness import SMALL, lines
 

@@ -23,14 +23,15 @@ import torch
 from benchmarks.runs import job_for, on_ranks, packed, row, saved, table, whole_command
 from benchmarks.usual_loader import write_shard
 from pnpscale.cluster.local import private_environment
-from pnpscale.cores import usable_cores
-from pnpscale.data.files import list_images
+from pnpscale.decode.files import list_images
 from pnpscale.engine.feed import batches
 from pnpscale.engine.hardware import choose_dtype
 from pnpscale.engine.process import reuse_freed_memory
-from pnpscale.job import Job
+from pnpscale.engine.trainer import Trainer
 from pnpscale.model.operator import Operator, initial_value
-from pnpscale.objectives.supervised import Supervised
+from pnpscale.objectives.supervised import Supervised, entropies
+from pnpscale.run.job import Job
+from pnpscale.system.cores import usable_cores
 
 GPU, WARM_UP = torch.cuda.is_available(), 3
 DTYPE = choose_dtype("auto", torch.device("cuda" if GPU else "cpu"))
@@ -47,10 +48,9 @@ def per_second(action: Callable[[], object], times: int = 1) -> float:
 
 
 def ours(job: Job) -> float:
-    from pnpscale.engine.loop import Run
 
     torch.set_num_threads(max(usable_cores() // job.config.workers, 1))
-    run = Run(job)
+    run = Trainer(job)
     run.take_steps(WARM_UP)
     return (job.steps - WARM_UP) * job.batch_size * per_second(lambda: run.take_steps(job.steps))
 
@@ -65,7 +65,7 @@ def bare(job: Job) -> float:
     adam = torch.optim.AdamW(model.to(batch["images"]).parameters(), 1e-4, fused=True)
 
     def step() -> None:
-        (Supervised().loss(model, batch) / job.batch_size).backward()
+        (Supervised(entropies).loss(model, batch) / job.batch_size).backward()
         adam.step()
         adam.zero_grad()
 

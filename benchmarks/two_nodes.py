@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from benchmarks.faults import COMPARED, TOLERANCE, small_phantoms
-from pnpscale.storage import locate
+from pnpscale.system.storage import locate
 from tests.cluster.processes import RAY, Cluster, Program, last_checkpoint, last_step
 from tests.harness import EAGER, SMALL, Ranks, edits_made, losses
 

@@ -28,12 +28,12 @@ def work(run: dict[str, Any]) -> None:
     }
     adam = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     engine, *_ = deepspeed.initialize(model=model, optimizer=adam, config=settings)
-    samples = endless_batches(Path(run["shard"]), model.architecture.size, "L", own)
+    samples = endless_batches(Path(run["shard"]), model.architecture.tokenizers["images"].shape[0], "L", own)
     loader = torch.utils.data.DataLoader(samples, None, num_workers=run["loaders"], pin_memory=run["gpu"])
     times = []
     for _, (images, labels) in zip(range(run["steps"]), loader, strict=False):
         pixels = images.to(engine.device, non_blocking=True).permute(0, 2, 3, 1) / 255 - 0.5
-        logits = engine({"images": pixels.to(model.dtype)}).logits
+        logits = engine({"images": pixels.to(model.dtype)}).logits[:, 0]
         engine.backward(functional.binary_cross_entropy_with_logits(logits, labels.to(logits)))
         engine.step()
         times.append(time.time())

@@ -12,16 +12,16 @@ import numpy as np
 import pnpscale
 from benchmarks.runs import job_for, on_ranks
 from pnpscale.band.metrics import plain_auc
-from pnpscale.job import Job
-from pnpscale.report.words import metric_lines
+from pnpscale.evaluation.wording import metric_lines
+from pnpscale.run.job import Job
 
 
 def trained(job: Job) -> str:
     import torch
 
-    from pnpscale import ranks
-    from pnpscale.cores import usable_cores
     from pnpscale.engine.loop import train
+    from pnpscale.system import ranks
+    from pnpscale.system.cores import usable_cores
 
     torch.set_num_threads(usable_cores())
     train(job)
@@ -39,8 +39,8 @@ def main(keys: list[str]) -> None:
     )
     reader, model = job.reader("test"), pnpscale.load(job.folder)
     cases, began = next(reader.stream([np.arange(len(reader))])), time.perf_counter()
-    scores = np.array([answer.probability for answer in model.predict(cases.inputs["images"])])
-    seconds, auc = time.perf_counter() - began, plain_auc(scores, cases.labels == 1)
+    scores = np.array([answer.probability for answer in model.predict(cases["images"])])
+    seconds, auc = time.perf_counter() - began, plain_auc(scores, cases["labels"] == 1)
     print(f"The saved model answers {len(scores)} images in {seconds:.1f} s, with an AUC of {auc:.3f}.")
     if abs(auc - summary["test"]["auc"]) > 1e-3:
         sys.exit("error: that is not the AUC of the summary.")

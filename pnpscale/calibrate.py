@@ -5,7 +5,7 @@ from pnpscale.config.deploy import CalibrateConfig
 
 
 def main(config: CalibrateConfig) -> None:
-    from pnpscale.evaluation.commands import calibrate
+    from pnpscale.deploy.calibrate import calibrate
 
     calibrate(config)
 

@@ -5,7 +5,7 @@ from pnpscale.config.deploy import EvaluateConfig
 
 
 def main(config: EvaluateConfig) -> None:
-    from pnpscale.evaluation.commands import evaluate
+    from pnpscale.deploy.evaluate import evaluate
 
     evaluate(config)
 

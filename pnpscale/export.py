@@ -5,7 +5,7 @@ from pnpscale.config.deploy import ExportConfig
 
 
 def main(config: ExportConfig) -> None:
-    from pnpscale.model.onnx import export
+    from pnpscale.deploy.export import export
 
     export(config)
 

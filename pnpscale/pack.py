@@ -7,7 +7,7 @@ from pnpscale.config.pack import PackConfig
 
 
 def main(config: PackConfig) -> None:
-    from pnpscale.data.packing import pack  # after parsing, so that --help and mistakes answer at once
+    from pnpscale.packing.pack import pack  # after parsing, so that --help and mistakes answer at once
 
     pack(config)
 

@@ -5,7 +5,7 @@ from pnpscale.config.deploy import PredictConfig
 
 
 def main(config: PredictConfig) -> None:
-    from pnpscale.report.predictions import write_predictions
+    from pnpscale.deploy.predict import write_predictions
 
     write_predictions(config)
 

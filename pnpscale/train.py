@@ -6,7 +6,7 @@ from pnpscale.config.train import TrainConfig
 
 def main(config: TrainConfig) -> None:
     if config.run.dry:
-        from pnpscale.report.estimate import dry_run
+        from pnpscale.run.dry_run import dry_run
 
         dry_run(config)
     else:

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from pnpscale.data.phantoms import pack_phantoms
-from pnpscale.storage import locate
+from pnpscale.system.storage import locate
 from tests.harness import Ranks
 
 # A script's background job ignores Ctrl-C, and the commands under test would inherit that.

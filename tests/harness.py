@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import torch
 
@@ -12,10 +13,15 @@ from pnpscale.config.cli import parse
 from pnpscale.config.pretrain import PretrainConfig
 from pnpscale.config.train import SenConfig, TrainConfig
 from pnpscale.engine.process import joined
-from pnpscale.job import prepare
+from pnpscale.evaluation.held_out import HeldOut
+from pnpscale.inputs.combined import Inputs
+from pnpscale.inputs.images import ImageTokenizer
 from pnpscale.model.architecture import Architecture
 from pnpscale.model.operator import Operator, parameter_shapes
+from pnpscale.objectives.supervised import Supervised
+from pnpscale.run.job import prepare
 from pnpscale.sen.budget import starting_architecture
+from pnpscale.tasks import TASKS
 from tests.pretend_gpu import pretend_gpu
 
 ROLES = ("value", "exp_avg", "exp_avg_sq")
@@ -89,8 +95,33 @@ def job(data, folder, *arguments, command="train"):
     return prepare(config(f"data.path={data}", f"run.dir={folder}", *arguments, command=command), time.time())
 
 
-def architecture(task="classify", size=20, channels=1, **sen):
-    return starting_architecture(SenConfig(**sen), Architecture(task, size, channels, 6, 20, 2))
+def architecture(task="classify", size=20, channels=1, widths=(6, 20, 2), **sen):
+    images = ImageTokenizer([size] * 2 if isinstance(size, int) else size, channels)
+    return starting_architecture(SenConfig(**sen), Architecture(TASKS[task](), {"images": images}, *widths))
+
+
+def objective(shape):
+    return Supervised(type(shape.task).losses)
+
+
+def reader_of(dataset, split, with_masks=False):
+    return TASKS["segment" if with_masks else "classify"]().reader(
+        dataset, split, Inputs(dataset.preprocessing)
+    )
+
+
+def held_out(bundle, dataset, split, batch_size):
+    return HeldOut(
+        {split: bundle.task.reader(dataset, split, bundle.inputs)}, bundle.task, bundle.inputs, batch_size
+    )
+
+
+def augmented(reader, config):
+    """As `training_batches` takes it, for a model of the images' own shape."""
+    inputs, own = Inputs(reader.dataset.preprocessing), reader.dataset.preprocessing
+    task = TASKS["segment" if len(reader.decoders) > len(inputs) else "classify"]()
+    shape = architecture(task.name, own.shape, own.channels)
+    return partial(task.training_batch, partial(inputs.augmented, config, len(reader)), shape)
 
 
 def tensors(snapshot, role="value"):
@@ -105,8 +136,9 @@ def model_of(snapshot):
 
 def random_batch(shape, count, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    images = torch.randn(count, shape.size, shape.size, shape.channels, generator=generator)
-    labels = torch.randint(2, images.shape[: 1 if shape.task == "classify" else 3], generator=generator)
+    own = shape.tokenizers["images"]
+    images = torch.randn(count, *own.shape, own.channels, generator=generator)
+    labels = torch.randint(2, images.shape[: 1 if shape.task.name == "classify" else 3], generator=generator)
     return {"images": images, "labels": labels.byte()}
 
 

@@ -190,12 +190,12 @@ def pretend_gpu():
         # What an operation saves for the backward pass is saved out of sight of Rules, with its true device.
         mock.patch.dict("torch.utils.checkpoint._allowed_determinism_checks_to_fns", default=torch.numel),
         mock.patch("torch.cuda.device", contextlib.nullcontext),
-        mock.patch("pnpscale.ranks.device", lambda: DEVICE),
+        mock.patch("pnpscale.system.ranks.device", lambda: DEVICE),
         mock.patch(
-            "pnpscale.model.bundle.choose_device",
+            "pnpscale.deploy.bundle.choose_device",
             lambda name: torch.device("cpu") if name == "cpu" else DEVICE,
         ),
-        mock.patch("pnpscale.model.predictor.gpu_memory", lambda _: MEMORY),
+        mock.patch("pnpscale.deploy.bundle.gpu_memory", lambda _: MEMORY),
         mock.patch("pnpscale.engine.hardware.gpu_memory", lambda _: MEMORY),
         Results(),
         Rules(),

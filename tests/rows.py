@@ -7,7 +7,7 @@ from PIL import Image
 
 from pnpscale.config.cli import parse
 from pnpscale.config.pack import PackConfig
-from pnpscale.data.packing import pack
+from pnpscale.packing.pack import pack
 
 FILLER = "the a patient was seen today and again with no new signs of pain in left right side".split()  # noqa: SIM905
 

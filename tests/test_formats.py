@@ -11,13 +11,12 @@ import torch
 
 import pnpscale
 from pnpscale.data.dataset import Dataset
-from pnpscale.data.reader import SplitReader, check_shards
+from pnpscale.data.reader import check_shards
+from pnpscale.deploy.bundle import load_bundle
 from pnpscale.engine import checkpoints
-from pnpscale.evaluation.held_out import HeldOut
 from pnpscale.evaluation.monitor import GuardState
-from pnpscale.model.bundle import load_bundle
-from pnpscale.storage import locate
-from tests.harness import losses, summary, tensors
+from pnpscale.system.storage import locate
+from tests.harness import held_out, losses, reader_of, summary, tensors
 
 STORED = Path(__file__).parent / "stored"
 
@@ -26,7 +25,7 @@ STORED = Path(__file__).parent / "stored"
 def test_a_stored_model_gives_its_stored_scores_on_stored_data(run):
     dataset = Dataset.open(STORED / "1/data")
     check_shards(dataset)
-    images = SplitReader(dataset, "val", with_masks=True).read(np.arange(4)).inputs["images"]
+    images = reader_of(dataset, "val", with_masks=True).read(np.arange(4))["images"]
     scores = [answer.probability for answer in pnpscale.load(STORED / run / "model").predict(images)]
     assert scores == pytest.approx(json.loads((STORED / run / "scores.json").read_text()), abs=1e-5)
     reasons = [answer.reason for answer in pnpscale.load(STORED / run).predict([*images, 0 * images[0]])]
@@ -36,9 +35,7 @@ def test_a_stored_model_gives_its_stored_scores_on_stored_data(run):
 def test_a_stored_mixed_model_gives_its_stored_scores_on_stored_rows():
     dataset, bundle = Dataset.open(STORED / "3/data"), load_bundle(locate(STORED / "3/mixed"))
     check_shards(dataset)
-    cases = HeldOut(
-        {"test": SplitReader(dataset, "test", False, bundle.description.preprocessing)}, "classify", 4
-    )
+    cases = held_out(bundle, dataset, "test", 4)
     scores = cases.judge(bundle.model, bundle.safeguards).probabilities.tolist()
     assert scores == pytest.approx(json.loads((STORED / "3/mixed/scores.json").read_text()), abs=1e-5)
 

@@ -17,12 +17,12 @@ step = 0
 def record_samples(feed) -> None:
     batches = feed.training_batches
 
-    def recorded(reader, steps, **settings):
+    def recorded(reader, steps, augmented, **settings):
         global step
         asked = []
 
         class Reader:
-            preprocessing = reader.preprocessing
+            decoders = reader.decoders
 
             def __len__(self):
                 return len(reader)
@@ -30,7 +30,7 @@ def record_samples(feed) -> None:
             def stream(self, samples):
                 return reader.stream(asked.append(numbers) or numbers for numbers in samples)
 
-        for count, batch in enumerate(batches(Reader(), steps, **settings)):
+        for count, batch in enumerate(batches(Reader(), steps, augmented, **settings)):
             step = steps[count]
             line = {"step": step, "slot": settings["slots"].start, "samples": asked[count].tolist()}
             with (NOTES / "samples.jsonl").open("a") as file:

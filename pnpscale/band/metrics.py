@@ -75,22 +75,22 @@ def decision_estimates(tally: Tally) -> dict[str, Estimate | None]:
     """Accuracy, sensitivity, specificity and J are at 0.5. None where a class is lacking."""
     sizes, groups = tally.sizes, tally.groups
     right = np.column_stack([sizes[:, 0] - tally.found[:, 0], tally.found[:, 1]])
-    specificity, sensitivity = (share(right[:, side], sizes[:, side], groups) for side in (0, 1))
+    specificity, sensitivity = (proportion(right[:, side], sizes[:, side], groups) for side in (0, 1))
     rates = [_error_shares(tally, side, sizes[:, side]) for side in (0, 1)]
-    fpr, fnr = (share(errors, np.ones(len(errors)), np.arange(len(errors))) for errors in rates)
+    fpr, fnr = (proportion(errors, np.ones(len(errors)), np.arange(len(errors))) for errors in rates)
     return {
-        "accuracy": share(right.sum(1), sizes.sum(1), groups),
+        "accuracy": proportion(right.sum(1), sizes.sum(1), groups),
         "sensitivity": sensitivity,
         "specificity": specificity,
         "youden_j": _youden_j(sensitivity, specificity) if sensitivity and specificity else None,
-        "undecided": share(tally.zones[:, :2, 1].sum(1), sizes.sum(1), groups),
+        "undecided": proportion(tally.zones[:, :2, 1].sum(1), sizes.sum(1), groups),
         "fpr": fpr,
         "fnr": fnr,
-        "ambiguous_undecided": share(tally.zones[:, 2, 1], tally.zones[:, 2].sum(1), groups),
+        "ambiguous_undecided": proportion(tally.zones[:, 2, 1], tally.zones[:, 2].sum(1), groups),
     }
 
 
-def share(part: np.ndarray, whole: np.ndarray, groups: np.ndarray) -> Estimate | None:
+def proportion(part: np.ndarray, whole: np.ndarray, groups: np.ndarray) -> Estimate | None:
     if not whole.sum():
         return None
     value = part.sum() / whole.sum()

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pnpscale.cluster.local import private_ray
 from pnpscale.config.cluster import ClusterConfig
 from pnpscale.config.paths import in_job
-from pnpscale.cores import usable_cores
-from pnpscale.errors import UserError
+from pnpscale.system.cores import usable_cores
+from pnpscale.system.errors import UserError
 
 
 def on_cluster(config: ClusterConfig) -> bool:

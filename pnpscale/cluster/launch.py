@@ -14,12 +14,12 @@ from upath import UPath
 from pnpscale.cluster.connection import connected, on_cluster
 from pnpscale.cluster.signals import Signals
 from pnpscale.config.train import TrainConfig
-from pnpscale.errors import UserError
-from pnpscale.job import Job, prepare, run_folder
-from pnpscale.lease import Lease
-from pnpscale.report.progress import Display
-from pnpscale.report.summary import summary_text
-from pnpscale.storage import is_local
+from pnpscale.run.job import Job, prepare, run_folder
+from pnpscale.run.progress import Display
+from pnpscale.run.summary import summary_text
+from pnpscale.system.errors import UserError
+from pnpscale.system.lease import Lease
+from pnpscale.system.storage import is_local
 
 
 def launch(config: TrainConfig) -> None:

@@ -10,21 +10,20 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from unittest import mock
 
 from pnpscale.cluster import reaper
 
 REAL_HOME = "PNPSCALE_REAL_HOME"
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
-# Each costs seconds. There is no dashboard or autoscaler to serve, and the reaper ends the processes.
-SKIPPED = ("start_api_server", "start_monitor", "kill_all_processes")
+
+
+TOKEN = secrets.token_hex(32)  # Ray keeps the first that it sees for the life of the process
 
 
 def private_environment(home: Path) -> dict[str, str]:
     """Settings that must be in place before Ray is imported."""
     # Even with usage statistics off, Ray asks cloud metadata services where it is unless it finds this file.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
         "HOME": str(home),
         REAL_HOME: str(Path.home()),
@@ -35,11 +34,11 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds to loopback, on Linux too
         "RAY_AUTH_MODE": "token",  # keeps out other users of this machine
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_AUTH_TOKEN": TOKEN,
         "RAY_enable_worker_prestart": "0",  # Train's actors never take those processes
         "RAY_prestart_worker_first_driver": "0",
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
     }
 
 
@@ -58,14 +57,15 @@ def restore_home() -> None:
 def private_ray(cpus: int) -> Iterator[None]:
     # Ray's socket paths must stay under 104 bytes, which rules out most values of TMPDIR.
     scratch = tempfile.mkdtemp(prefix="pnp", dir="/tmp")
-    with mock.patch.dict(os.environ, private_environment(Path(scratch))), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.environ.update, dict(os.environ))
+        stack.callback(os.environ.clear)
+        os.environ.update(private_environment(Path(scratch)))
         with _signals_held():  # children inherit that, and so outlast a signal sent to the whole group
             command = [sys.executable, "-P", reaper.__file__]
             stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
             import ray
 
-            for step in SKIPPED:
-                stack.enter_context(mock.patch(f"ray._private.node.Node.{step}"))
             stack.callback(ray.shutdown)
             ray.init(
                 "local", num_cpus=cpus, include_dashboard=False, object_store_memory=2**27, _temp_dir=scratch

@@ -1,28 +1,32 @@
 """Before training on a cluster: each node has the same code, reads the data, and writes the same run.dir."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import ray
 
 from pnpscale.data.reader import check_shards
-from pnpscale.errors import UserError
-from pnpscale.job import Job
-from pnpscale.storage import reaching, write_whole
+from pnpscale.run.job import Job
+from pnpscale.system.errors import UserError
+from pnpscale.system.storage import reporting_outages, write_whole
 
 # Ray itself turns away a node with another version of Ray or Python.
 PACKAGES = ("torch", "deepspeed", "numpy", "safetensors")
 INSTALL = "Install the same on every node. `--working-dir .` sends pnpscale itself along."
 
 
-def check_nodes(job: Job, resource: str, while_waiting: Callable[[], None]) -> None:
-    """Check the nodes that could host a worker. One that is lost meanwhile is passed over."""
+def check_nodes(
+    job: Job, resource: str, while_waiting: Callable[[], None], checked: Collection[str] = ()
+) -> set[str]:
+    """Check and return the nodes that could host a worker. One that gets lost is passed over."""
     nodes = {
         node["NodeID"]: f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
         for node in ray.nodes()
-        if node["Alive"] and node["Resources"].get(resource)
+        if node["Alive"] and node["Resources"].get(resource) and node["NodeID"] not in checked
     }
+    if not nodes:
+        return set()
 
     def on_each(function: Callable[..., Any], *arguments: object) -> dict[str, Any]:
         task = ray.remote(num_cpus=0, max_retries=0)(function)
@@ -76,6 +80,7 @@ def check_nodes(job: Job, resource: str, while_waiting: Callable[[], None]) -> N
         [f"{nodes[node]} {fault}" for node, fault in faults.items() if fault],
         "Put data.path and run.dir where every node has access: a bucket, or a shared file system.",
     )
+    return set(nodes)
 
 
 def _living() -> set[str]:
@@ -85,7 +90,7 @@ def _living() -> set[str]:
 def _storage_fault(job: Job, token: str) -> str:
     attempt = f"write {job.folder}"
     try:
-        with reaching(job.folder):
+        with reporting_outages(job.folder):
             if not (job.folder / token).exists():
                 return f"does not see the driver's files in {job.folder}"
             reply = job.folder / f"{token}-{uuid.uuid4().hex}"

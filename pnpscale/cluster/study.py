@@ -10,13 +10,13 @@ from pnpscale.cluster.connection import connected, on_cluster
 from pnpscale.cluster.launch import output_to
 from pnpscale.cluster.signals import Signals
 from pnpscale.config.study import StudyConfig
-from pnpscale.errors import UserError
-from pnpscale.job import Job, run_folder
-from pnpscale.lease import Lease
+from pnpscale.run.job import Job, run_folder
 from pnpscale.studies.claim import Claim
 from pnpscale.studies.plan import RECORD, baseline, planned
 from pnpscale.studies.search import Search
 from pnpscale.studies.trials import Trial, retry_failed, write_trials
+from pnpscale.system.errors import UserError
+from pnpscale.system.lease import Lease
 
 LOOK_SECONDS = 5
 
@@ -43,7 +43,7 @@ def launch_study(config: StudyConfig) -> None:
     if lease.stopping:
         write_trials(base.folder, study.trials)
         raise UserError(f"The budget is spent. To go on, raise study.hours and add run.dir={base.folder}.")
-    from pnpscale.report.study import write_study  # matplotlib is slow to import
+    from pnpscale.studies.report import write_study  # matplotlib is slow to import
 
     print(write_study(study))
 
@@ -57,7 +57,7 @@ def _run(config: StudyConfig, base: Job, lease: Lease, signals: Signals, termina
     slots = max(supply.capacity(resource) // config.workers, 1)
     say = partial(print, file=terminal, flush=True)
     say(f"{cost}\nRunning {slots} at a time, in {base.folder}")
-    crew = tune.Crew(base.folder, lease.new_term(), resource, slots)
+    runner = tune.TrialRunner(base.folder, lease.new_term(), resource, slots)
     if on_cluster(config.cluster):
         preflight.check_nodes(base, resource, lease.check)
     ended, seconds, looked = Counter[str](), dict[str, float](), 0.0
@@ -75,7 +75,7 @@ def _run(config: StudyConfig, base: Job, lease: Lease, signals: Signals, termina
             lease.request_stop()
 
     def run_trials(trials: list[Trial]) -> None:
-        tune.run_trials(trials, crew, watch)
+        tune.run_trials(trials, runner, watch)
         if lease.stopping:
             raise _Stopped
 
@@ -83,5 +83,5 @@ def _run(config: StudyConfig, base: Job, lease: Lease, signals: Signals, termina
         if isinstance(study, Claim):
             study.run(run_trials)
         else:
-            tune.run_search(study, crew, watch)
+            tune.run_search(study, runner, watch)
     return study

@@ -1,22 +1,22 @@
-"""Keep a job's workers running to its end: replace lost ones, take on more, and stop on a signal."""
+"""Ray Train replaces lost workers and takes on more. This adds what it lacks, each with its test."""
 
 import contextlib
 import time
-import traceback
-from collections.abc import Iterator
+import uuid
 from functools import partial
 
-from pnpscale import lease as leases
 from pnpscale.cluster.local import private_scratch
 from pnpscale.cluster.preflight import check_nodes
 from pnpscale.cluster.signals import Signals
-from pnpscale.cluster.supply import Places, require_capacity, wait_for_workers, worker_resource
-from pnpscale.cluster.workers import WorkersLost, run_on_workers
-from pnpscale.errors import UserError
-from pnpscale.job import Job
-from pnpscale.report.progress import Display
+from pnpscale.cluster.supply import advice, require_capacity, usable, worker_resource
+from pnpscale.cluster.workers import Event, WorkersLost, report, run_on_workers
+from pnpscale.run.job import Job
+from pnpscale.run.progress import Display
+from pnpscale.system import lease as leases
+from pnpscale.system import ranks
+from pnpscale.system.errors import UserError
 
-GATHER_SECONDS = 60  # nodes arrive one by one, and each change of the worker count costs a restart
+WAIT_SECONDS, LOOK_SECONDS = 900, 2
 
 
 class _Signalled(Exception):
@@ -26,88 +26,89 @@ class _Signalled(Exception):
 class Supervisor:
     def __init__(self, job: Job, lease: leases.Lease, display: Display, signals: Signals) -> None:
         self._job, self._lease, self._display, self._signals = job, lease, display, signals
-        self._resource = worker_resource(job.config.device)
-        self._strays_gone = 0.0  # when the workers of an earlier attempt can no longer be writing
+        self._resource, self._cluster = worker_resource(job.config.device), job.config.cluster
+        self._least = self._cluster.min_workers or job.config.workers
+        self._workers, self._checked = 0, set[str]()  # how many are running, and the nodes found ready
+        self._since = self._looked = time.monotonic()  # when the last workers were lost
+        self._told_of_wait = False
 
     def run(self) -> None:
-        require_capacity(self._job.config, self._resource)
-        failures, furthest = 0, 0
+        job, most, retries = self._job, self._job.config.workers, self._cluster.retries
+        require_capacity(job.config, self._resource)
         with contextlib.suppress(_Signalled):
-            while not (self._job.finished or self._signals.caught):
+            self._check_nodes()
+            while not (job.finished or self._signals.caught):
+                furthest, work = self._display.furthest, partial(_train, job, self._lease.new_term())
+                workers = most if self._least == most else (self._least, most)
                 try:
-                    self._attempt()
+                    run_on_workers(work, workers, self._resource == "GPU", retries=retries, watch=self._watch)
                 except (WorkersLost, OSError) as error:
-                    traceback.print_exception(error)  # into train.log
-                    self._display.update()
-                    failures = 1 if self._display.furthest > furthest else failures + 1
-                    furthest = self._display.furthest
-                    self._recover(error, failures)
+                    # Ray counts the failures of a whole run, which days on spot nodes would use up.
+                    if not (retries and self._display.furthest > furthest):
+                        raise self._given_up(error) from None
         self._display.update()
 
-    def _attempt(self) -> None:
-        job, term = self._job, self._lease.new_term()
-        workers = wait_for_workers(job.config, self._resource, self._display.say, self._while_idle)
-        if not private_scratch():
-            check_nodes(job, self._resource, self._while_idle)
-            while time.monotonic() < self._strays_gone:
-                self._while_idle()
-                time.sleep(0.2)
-        if workers < job.config.workers or not private_scratch():
-            self._display.say(f"Starting {workers} of {job.config.workers} workers, on {self._resource}s.")
-        with contextlib.ExitStack() as stack:
-            watch = self._watch(job.config.workers - workers, stack)
-            run_on_workers(
-                partial(_train, job, term), workers, self._resource == "GPU", while_waiting=watch.__next__
-            )
+    def _given_up(self, error: Exception) -> UserError:
+        folder, retries = self._job.folder, self._cluster.retries
+        return UserError(
+            f"{error}, and cluster.retries={retries} is used up; see {folder / 'train.log'}. "
+            f"Add run.dir={folder} to resume, and raise train.accumulation if memory was short."
+        )
 
-    def _watch(self, missing: int, stack: contextlib.ExitStack) -> Iterator[None]:
-        """What to do between polls of running workers. Ends by asking them to save and return."""
-        self._display.update()
-        records, more, first_offer = self._display.records, None, None
-        while not self._signals.caught:
-            # Any earlier, this request could take the places of the workers that are starting.
-            if missing and not more and self._display.records > records:
-                more = stack.enter_context(Places(missing, self._resource))
-            if more and (offered := more.granted()):
-                first_offer = first_offer or time.monotonic()
-                if offered == missing or time.monotonic() - first_offer > GATHER_SECONDS:
-                    break
-            self._while_running()
-            yield
-        self._lease.request_stop()
-        reason = "stop. Ctrl-C again stops at once" if self._signals.caught else "take on more workers"
-        self._display.say(f"Saving a checkpoint, to {reason}.")
-        while True:
-            self._while_running()
-            yield
-
-    def _recover(self, error: Exception, failures: int) -> None:
-        cluster, folder = self._job.config.cluster, self._job.folder
-        self._while_idle()
-        if failures > cluster.retries:
-            raise UserError(
-                f"{error}, and cluster.retries={cluster.retries} is used up; see {folder / 'train.log'}. "
-                f"Add run.dir={folder} to resume, and raise train.accumulation if memory was short."
-            )
-        self._display.say(f"{error}. Resuming from the last checkpoint.")
-        # A node that Ray has lost may still be running, and reach the storage.
-        self._strays_gone = time.monotonic() + cluster.lease_seconds * leases.WORKERS_SHARE
-
-    def _while_running(self) -> None:
+    def _watch(self, events: list[Event]) -> None:
+        most = self._job.config.workers
+        for event in events:
+            if "lost" in event:
+                self._workers, self._since = 0, time.monotonic()
+                self._display.say(
+                    f"{event['lost']}." + " Resuming from the last checkpoint." * bool(self._cluster.retries)
+                )
+            elif "workers" in event:
+                self._workers = event["workers"]
+                if not private_scratch():
+                    self._display.say(f"Starting {self._workers} of {most} workers, on {self._resource}s.")
         self._lease.check()
         self._display.poll()
-
-    def _while_idle(self) -> None:
-        self._lease.check()
-        if self._signals.caught:
+        # Ray's own answer to a signal is to kill the workers, which would lose their latest steps.
+        if self._signals.caught and not self._workers:
             raise _Signalled
+        if self._signals.caught and not self._lease.stopping:
+            self._lease.request_stop()
+            self._display.say("Saving a checkpoint, to stop. Ctrl-C again stops at once.")
+        if self._workers < most and not private_scratch() and time.monotonic() - self._looked > LOOK_SECONDS:
+            self._looked = time.monotonic()
+            self._check_nodes()
+            self._check_patience()
+
+    def _check_nodes(self) -> None:
+        if not private_scratch():
+            self._checked |= check_nodes(self._job, self._resource, self._lease.check, self._checked)
+
+    def _check_patience(self) -> None:
+        """Ray would wait for ever."""
+        patience = WAIT_SECONDS if self._cluster.wait_seconds is None else self._cluster.wait_seconds
+        if self._workers or (free := usable(self._resource)) >= self._least:
+            return
+        shortage = f"{free} of the {self._least} {self._resource}s that the run needs are free"
+        if time.monotonic() - self._since > patience:
+            raise UserError(
+                f"After {patience:g} s, {shortage}. {advice(self._resource)} "
+                "To wait longer, raise cluster.wait_seconds."
+            )
+        if not self._told_of_wait:
+            self._told_of_wait = True
+            self._display.say(f"Waiting up to {patience:g} s for workers: {shortage}.")
 
 
 def _train(job: Job, term: str) -> None:
-    from pnpscale import ranks
     from pnpscale.engine.loop import train
 
-    seconds = job.config.cluster.lease_seconds
+    seconds, attempt = job.config.cluster.lease_seconds, ranks.gather(uuid.uuid4().hex)[0]
+    replaces = ranks.gather(ranks.rank() == 0 and leases.begin_attempt(job.folder, term, attempt))[0]
     # One rank is enough to stop all. It must be quick: by default `ray job stop` kills after 3 s.
-    poll_seconds = 0.25 if ranks.rank() == 0 else seconds / leases.RENEWALS
-    train(job, leases.follow(job.folder, term, seconds, poll_seconds))
+    stop_requested = leases.follow(
+        job.folder, term, seconds, 0.25 if ranks.rank() == 0 else seconds / leases.RENEWALS, attempt
+    )
+    if replaces and not private_scratch():  # a node that Ray has lost may still run, and reach the storage
+        time.sleep(seconds * leases.WORKERS_SHARE)
+    train(job, stop_requested, report)

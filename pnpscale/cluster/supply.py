@@ -1,39 +1,15 @@
 """How many workers the cluster can supply, now and once it has grown."""
 
 import os
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import ray
 import yaml
-from ray.util.placement_group import placement_group, remove_placement_group
 
 from pnpscale.cluster.local import private_scratch
 from pnpscale.config.train import TrainConfig
-from pnpscale.errors import UserError
-
-WAIT_SECONDS = 900
-SETTLE_SECONDS = 1.0  # for Ray to grant all the places that are free already
-
-
-class Places:
-    """Asks for a place per worker. An autoscaler sees that demand, and it lapses with this process."""
-
-    def __init__(self, count: int, resource: str) -> None:
-        self._groups = [placement_group([{resource: 1}]) for _ in range(count)]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for group in self._groups:
-            remove_placement_group(group)
-
-    def granted(self) -> int:
-        table = ray.util.placement_group_table
-        return sum(table(group)["state"] == "CREATED" for group in self._groups)
+from pnpscale.system.errors import UserError
 
 
 def worker_resource(device: str) -> str:
@@ -51,41 +27,28 @@ def capacity(resource: str) -> int:
     return int(max(ray.cluster_resources().get(resource, 0), planned))
 
 
+def usable(resource: str) -> int:
+    """What is free, or is held for workers that this job is starting."""
+    job = ray.get_runtime_context().get_job_id()
+    groups = (
+        group
+        for key, group in ray.util.placement_group_table().items()
+        if key.endswith(job) and group["state"] == "CREATED"
+    )
+    held = sum(bundle.get(resource, 0) for group in groups for bundle in group["bundles"].values())
+    return int(ray.available_resources().get(resource, 0) + held)
+
+
 def require_capacity(config: TrainConfig, resource: str) -> None:
     """Refuse at once what cannot come, unless the user has said that nodes are worth waiting for."""
-    least, most = _least(config), capacity(resource)
+    least, most = config.cluster.min_workers or config.workers, capacity(resource)
     # KubeRay sets this in every pod, and keeps its autoscaler's limits where a job cannot read them.
     may_grow = "RAY_CLOUD_INSTANCE_ID" in os.environ and not (private_scratch() or _launcher_config())
     if most < least and config.cluster.wait_seconds is None and not may_grow:
         raise UserError(
             f"The run needs {least} {resource}s, one per worker, and there can be at most {most}. "
-            f"{_advice(resource)} If more nodes will join, set cluster.wait_seconds."
+            f"{advice(resource)} If more nodes will join, set cluster.wait_seconds."
         )
-
-
-def wait_for_workers(
-    config: TrainConfig, resource: str, say: Callable[[str], None], while_waiting: Callable[[], None]
-) -> int:
-    least, patience = _least(config), config.cluster.wait_seconds
-    patience = WAIT_SECONDS if patience is None else patience
-    began, told = time.monotonic(), False
-    with Places(config.workers, resource) as places:
-        while (granted := places.granted()) < config.workers:
-            if (waited := time.monotonic() - began) > SETTLE_SECONDS:
-                if granted >= least:
-                    break
-                shortage = f"{granted} of the {least} {resource}s that the run needs are free"
-                if waited > patience:
-                    raise UserError(
-                        f"After {patience:g} s, {shortage}. {_advice(resource)} "
-                        "To wait longer, raise cluster.wait_seconds."
-                    )
-                if not told:
-                    say(f"Waiting up to {patience:g} s for workers: {shortage}.")
-                    told = True
-            while_waiting()
-            time.sleep(0.1 if waited < SETTLE_SECONDS else 0.5)
-    return granted
 
 
 def _launcher_config() -> dict[str, Any]:
@@ -94,9 +57,5 @@ def _launcher_config() -> dict[str, Any]:
     return yaml.safe_load(path.read_bytes()) if path.exists() and not private_scratch() else {}
 
 
-def _least(config: TrainConfig) -> int:
-    return config.cluster.min_workers or config.workers
-
-
-def _advice(resource: str) -> str:
+def advice(resource: str) -> str:
     return "Lower workers or cluster.min_workers" + (", or set device=cpu." if resource == "GPU" else ".")

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass
@@ -14,65 +13,66 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 from upath import UPath
 
-from pnpscale import lease as leases
 from pnpscale.cluster.local import private_scratch, restore_home
-from pnpscale.cluster.workers import POLL_SECONDS, WorkersLost, in_background, run_on_workers
-from pnpscale.errors import Diverged, Unreachable, UserError
-from pnpscale.journal import Follower
+from pnpscale.cluster.workers import POLL_SECONDS, Event, WorkersLost, in_background, report, run_on_workers
 from pnpscale.studies.search import RUNGS, Search, may_be_stopped
 from pnpscale.studies.trials import Trial
+from pnpscale.system import lease as leases
+from pnpscale.system import ranks
+from pnpscale.system.errors import Diverged, UserError
+from pnpscale.system.journal import Follower
 
 
 @dataclass(frozen=True)
-class Crew:
-    """How trials are staffed."""
+class TrialRunner:
+    """Runs trials on groups of workers."""
 
     folder: UPath
     term: str
     resource: str
     slots: int  # trials at once
 
-    def train(self, trials: list[Trial], while_waiting: Callable[[], None] = lambda: None) -> None:
-        """One after another in the same workers, which are replaced after a loss or an outage."""
+    def train(self, trials: list[Trial], watch: Callable[[list[Event]], None]) -> None:
+        """One after another in the same workers. A trial that ends them has failed."""
         restore_home()
-        config, losses = trials[0].base.config, 0
+        config = trials[0].base.config
         while (left := _pending(trials)) and leases.is_current(self.folder, self.term):
             try:
-                work = partial(_train_each, left, self.folder, self.term)
+                work, use_gpu = partial(_train_each, left, self.folder, self.term), self.resource == "GPU"
                 run_on_workers(
-                    work, config.workers, self.resource == "GPU", threads=1, while_waiting=while_waiting
+                    work, config.workers, use_gpu, retries=config.cluster.retries, threads=1, watch=watch
                 )
             except (WorkersLost, OSError, UserError) as error:
-                if not (current := _pending(left)):
-                    return
-                losses = losses + 1 if current[0] is left[0] else 1
-                may_pass = isinstance(error, WorkersLost | OSError | Unreachable)
-                if not may_pass or losses > config.cluster.retries:
-                    current[0].end("failed", error)
-                    losses = 0
-                else:
-                    time.sleep(min(2**losses, config.cluster.lease_seconds))
+                if left[0].status == "pending" or (
+                    left := _pending(left) if isinstance(error, UserError) else []
+                ):
+                    left[0].end("failed", error)
 
 
-def run_trials(trials: list[Trial], crew: Crew, while_waiting: Callable[[], None]) -> None:
+def run_trials(trials: list[Trial], runner: TrialRunner, while_waiting: Callable[[], None]) -> None:
     """Starting workers takes longer than a short run, so each slot takes an even share of the runs."""
-    shares: list[list[Trial]] = [[] for _ in range(crew.slots)]
-    loads = [0.0] * crew.slots
-    for trial in sorted(_pending(trials), key=lambda trial: -trial.expected_seconds(crew.resource)):
+    shares: list[list[Trial]] = [[] for _ in range(runner.slots)]
+    loads = [0.0] * runner.slots
+    for trial in sorted(_pending(trials), key=lambda trial: -trial.expected_seconds(runner.resource)):
         lightest = loads.index(min(loads))
         shares[lightest].append(trial)
-        loads[lightest] += trial.expected_seconds(crew.resource)
+        loads[lightest] += trial.expected_seconds(runner.resource)
     if used := [slot for slot, share in enumerate(shares) if share]:
         space = {"slot": tune.grid_search(used)}
         _fit(
-            lambda point: crew.train(shares[point["slot"]]),
+            lambda point: runner.train(shares[point["slot"]], _pass_on),
             space,
-            tune.TuneConfig(max_concurrent_trials=crew.slots),
+            tune.TuneConfig(max_concurrent_trials=runner.slots),
             while_waiting,
         )
 
 
-def run_search(search: Search, crew: Crew, while_waiting: Callable[[], None]) -> None:
+def _pass_on(events: list[Event]) -> None:
+    for event in filter(lambda event: "step" in event, events):
+        tune.report(event)
+
+
+def run_search(search: Search, runner: TrialRunner, while_waiting: Callable[[], None]) -> None:
     from optuna.samplers import TPESampler
     from ray.tune.search import Searcher
     from ray.tune.search.optuna import OptunaSearch
@@ -84,7 +84,7 @@ def run_search(search: Search, crew: Crew, while_waiting: Callable[[], None]) ->
         """Gives each point its folder, and stops suggesting when the study is to stop."""
 
         def suggest(self, trial_id: str) -> Any:
-            if not leases.is_current(crew.folder, crew.term):
+            if not leases.is_current(runner.folder, runner.term):
                 return Searcher.FINISHED
             point: Any = super().suggest(trial_id)
             trial = unfinished.pop(0) if unfinished else search.add(point)
@@ -110,11 +110,11 @@ def run_search(search: Search, crew: Crew, while_waiting: Callable[[], None]) ->
         search_alg=searcher,
         scheduler=asha,
         num_samples=count,
-        max_concurrent_trials=crew.slots,
+        max_concurrent_trials=runner.slots,
         reuse_actors=True,
     )
     if count:
-        _fit(partial(_search_trial, search, crew), {}, config, while_waiting)
+        _fit(partial(_search_trial, search, runner), {}, config, while_waiting)
 
 
 class _GentleAsha(ASHAScheduler):
@@ -136,12 +136,13 @@ def _trial_at(search: Search, point: dict[str, Any]) -> Trial:
     return Trial(search.base, point["arm"], search.base.config.seed, changes)
 
 
-def _search_trial(search: Search, crew: Crew, point: dict[str, Any]) -> None:
+def _search_trial(search: Search, runner: TrialRunner, point: dict[str, Any]) -> None:
     restore_home()
     trial = _trial_at(search, point)
     lines = Follower(trial.folder / "metrics.jsonl")
 
-    def report() -> None:
+    def pass_on(_: object = None) -> None:
+        """From the journal, since ASHA needs every validation."""
         for line in lines.new_records():
             if "sen_loss" in line:
                 tune.report(
@@ -154,8 +155,8 @@ def _search_trial(search: Search, crew: Crew, point: dict[str, Any]) -> None:
 
     try:
         job = trial.job()
-        crew.train([trial], report)
-        report()
+        runner.train([trial], pass_on)
+        pass_on()
     except UserError as error:  # a combination that train refuses
         trial.end("failed", error)
     if trial.status not in ("finished", "stopped"):
@@ -163,7 +164,6 @@ def _search_trial(search: Search, crew: Crew, point: dict[str, Any]) -> None:
 
 
 def _train_each(trials: list[Trial], study: UPath, term: str) -> None:
-    from pnpscale import ranks
     from pnpscale.engine.loop import train
 
     seconds = trials[0].base.config.cluster.lease_seconds
@@ -172,13 +172,13 @@ def _train_each(trials: list[Trial], study: UPath, term: str) -> None:
     def must_stop(trial: Trial) -> bool:
         return stop_requested() or (ranks.rank() == 0 and bool(trial.ending))
 
-    for trial in trials:
+    for trial in ranks.gather(_pending(trials))[0]:  # Ray calls this again after a loss
         if any(ranks.gather(stop_requested())):
             return
         job = ranks.gather(trial.job() if ranks.rank() == 0 else None)[0]
         assert job
         try:
-            train(job, partial(must_stop, trial))
+            train(job, partial(must_stop, trial), report)
         except Diverged as error:  # on all ranks together, so they can go on to the next
             if ranks.rank() == 0:
                 trial.end("diverged", error)

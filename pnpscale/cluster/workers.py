@@ -1,5 +1,6 @@
 """Run a function on Ray Train workers that have joined one process group."""
 
+import json
 import os
 import socket
 import tempfile
@@ -9,27 +10,33 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
 import ray
 import ray.train
-from ray._private.worker import get_dashboard_url
 from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
-from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.config import FailureConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.train.v2.api.exceptions import RayTrainError
+from upath import UPath
 
 from pnpscale.cluster.local import private_scratch, restore_home
-from pnpscale.cores import usable_cores
-from pnpscale.errors import NotConnected, UserError
+from pnpscale.system.cores import usable_cores
+from pnpscale.system.errors import NotConnected, Unreachable, UserError
+from pnpscale.system.journal import Follower
+from pnpscale.system.storage import locate, write_json
 
 Value = TypeVar("Value")
 
 POLL_SECONDS = 0.2
 MAX_THREADS = 16  # per worker; more only add synchronisation to steps of this size
+
+
+GROW_SECONDS = 30  # between looks for more workers: nodes arrive one by one, and each change costs a restart
+Event = dict[str, Any]  # what rank 0 has reported, or that workers were `lost`
 
 
 class WorkersLost(Exception):
@@ -38,11 +45,12 @@ class WorkersLost(Exception):
 
 def run_on_workers(
     function: Callable[[], Value],
-    workers: int,
+    workers: int | tuple[int, int],
     use_gpu: bool,
     *,
+    retries: int = 0,
     threads: int | None = None,
-    while_waiting: Callable[[], None] = lambda: None,
+    watch: Callable[[list[Event]], None] = lambda _: None,
 ) -> Value:
     """Rank 0's result, which must hold no tensor. Raises a worker's own exception, or WorkersLost.
 
@@ -50,34 +58,66 @@ def run_on_workers(
     """
     os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.5"
     os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # a process that waits for notices nobody sends
-    no_retries: Any = FailureConfig(controller_failure_limit=0, max_preemption_failures=0)
-    # Only Train's controller, which runs on this node, uses the folder. Checkpoints do not pass through it.
+    # Only Train's controller, which runs on this node, uses the folder.
     with tempfile.TemporaryDirectory(dir=private_scratch(), ignore_cleanup_errors=True) as storage:
-        trainer = _Trainer(
+        failures: Any = FailureConfig(max_failures=retries)
+        events = Path(storage, "events.jsonl")
+        relay: Any = _Relay(events)
+        trainer = DataParallelTrainer(
             partial(_work, function, threads, use_gpu),
             backend_config=_OwnRendezvous(),
-            scaling_config=ScalingConfig(num_workers=workers, use_gpu=use_gpu),
-            run_config=ray.train.RunConfig(
-                name="pnpscale",
-                storage_path=storage,
-                failure_config=no_retries,
+            scaling_config=ScalingConfig(
+                num_workers=workers, use_gpu=use_gpu, elastic_resize_monitor_interval_s=GROW_SECONDS
             ),
+            run_config=ray.train.RunConfig("pnpscale", storage, failure_config=failures, callbacks=[relay]),
         )
         # In the main thread, Ray would take over Ctrl-C and exit with status 0.
         fitted: Future[Any] = in_background(trainer.fit)
-        while not wait([fitted], POLL_SECONDS).done:
-            while_waiting()
+        follower, done = Follower(locate(events)), False
+        while not done:
+            done = bool(wait([fitted], POLL_SECONDS).done)
+            watch(follower.new_records())
     try:
         return fitted.result().return_value
     except ray.train.WorkerGroupError as error:
-        raise _cause(error) from None
+        raise _cause(error.worker_failures) from None
     except ray.train.ControllerError as error:
-        if isinstance(error.controller_failure, RayTrainError | ray.exceptions.RayActorError):
-            raise WorkersLost(f"The workers did not start: {error.controller_failure}") from None
-        raise
+        raise error.controller_failure from None
     except ray.exceptions.RayActorError:
-        # Its workers' resources stay reserved until this process ends, so trying again here could not work.
         raise UserError("Ray Train's controller was killed. Run the same command to resume.") from None
+
+
+def report(metrics: dict[str, Any], saved: UPath | None = None) -> None:
+    """Called on all workers. Checkpoints go straight to run.dir, so Ray gets one that points there."""
+    pointer = None
+    if saved:
+        metrics, storage = metrics | {"checkpoint": str(saved)}, ray.train.get_context().get_storage()
+        pointer = ray.train.Checkpoint(
+            f"{storage.experiment_fs_path}/{saved.name}", storage.storage_filesystem
+        )
+    ray.train.report(metrics, pointer, checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD)
+
+
+@dataclass
+class _Relay(ray.train.UserCallback):
+    """Runs in Train's controller, and tells the command what happens."""
+
+    events: Path
+
+    def after_report(self, run_context: Any, metrics: list[Event], checkpoint: Any) -> None:
+        if checkpoint:
+            write_json(locate(checkpoint.path) / "pointer.json", {"uri": metrics[0]["checkpoint"]})
+        self._tell(metrics[0])
+
+    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+        cause = _cause(worker_exceptions)
+        if not isinstance(cause, WorkersLost | OSError | Unreachable):
+            raise cause  # Ray retries any failure of a worker, but not one of a callback
+        self._tell({"lost": str(cause)})
+
+    def _tell(self, event: Event) -> None:
+        with self.events.open("a") as file:
+            print(json.dumps(event), file=file)
 
 
 class _SharedGpus(Backend):
@@ -93,33 +133,12 @@ class _OwnRendezvous(BackendConfig):
         return _SharedGpus
 
 
-class _NoCoordinator(FixedScalingPolicy):
-    """Train's coordinator takes seconds to start, and its requests to the autoscaler outlive a killed job."""
-
-    def after_controller_start(self, train_run_context: object) -> None:
-        pass
-
-    def _maybe_send_resource_request(self) -> None:
-        pass
-
-
-class _Trainer(DataParallelTrainer):
-    def _create_default_callbacks(self) -> list[Any]:
-        unused = {"DatasetsCallback"}  # starts a process for Ray Data
-        if private_scratch() or not get_dashboard_url():
-            unused.add("PlacementGroupCleanerCallback")  # would log a failure each second
-        return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unused]
-
-    def _initialize_and_run_controller(self, **arguments: Any) -> Any:
-        arguments["scaling_policy"] = _NoCoordinator(arguments["scaling_policy"].scaling_config)
-        return super()._initialize_and_run_controller(**arguments)
-
-
 def _work(function: Callable[[], Value], threads: int | None, use_gpu: bool) -> Value:
     restore_home()
-    from pnpscale.engine.process import joined
-
     context, gpu = ray.train.get_context(), None
+    report({"workers": context.get_world_size()})
+    from pnpscale.engine.process import joined  # imports torch, which Train's controller does without
+
     if use_gpu:
         from ray.train.torch import get_device
 
@@ -169,9 +188,9 @@ def in_background(action: Callable[[], Value]) -> Future[Value]:
     return future
 
 
-def _cause(error: "ray.train.WorkerGroupError") -> BaseException:
+def _cause(by_rank: dict[int, Exception]) -> Exception:
     """The failure that came first. The other workers stay blocked in a collective, or fail because of it."""
-    failures = list(error.worker_failures.values())
+    failures = list(by_rank.values())
     killed = any(isinstance(failure, RayTrainError) for failure in failures)
     for failure in failures:
         if isinstance(failure, UserError) and not (killed and isinstance(failure, NotConnected)):
@@ -180,7 +199,6 @@ def _cause(error: "ray.train.WorkerGroupError") -> BaseException:
         return WorkersLost("A worker was killed or lost its node")
     if broken := [str(failure).strip() for failure in failures if _is_from_a_peer(failure)]:
         return WorkersLost(f"A worker was killed or lost its node, or the network failed ({broken[0]})")
-    failures[0].add_note(f"\n{error}")  # has the worker's traceback
     return failures[0]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pnpscale.config.schema import setting
 
 EPSILON = 0.05
+LIMITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4)  # whose price in undecided cases a run reports
 
 
 @dataclass

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from pnpscale.config.schema import assign, settings
-from pnpscale.errors import UserError
-from pnpscale.storage import is_local, locate
+from pnpscale.system.errors import UserError
+from pnpscale.system.storage import is_local, locate
 
 INPUTS, OUTPUTS = (
     ("data.path", "model", "source", "splits_from", "init", "model.backbone_file"),
@@ -29,10 +29,10 @@ def leave_job_directory(config: Any) -> None:
     """An input that came along with the job stays where it is."""
     for key, _, value in settings(config) if in_job() else ():
         if key in OUTPUTS or (key in INPUTS and value and not Path(value).exists()):
-            assign(config, key, lasting(value or new_run_dir()))
+            assign(config, key, job_location(value or new_run_dir()))
 
 
-def lasting(location: str) -> str:
+def job_location(location: str) -> str:
     """Where a path lies for a Ray job, whose own directory is a temporary copy. Unchanged outside a job."""
     if not in_job() or "://" in location:
         return location

@@ -36,6 +36,8 @@ class PretrainConfig(TrainConfig):
     All training cases are used. Labels, if there are any, only serve a linear probe that watches.
     """
 
+    UNUSED = ("band.", "loss.")  # of the keys of train
+
     task: str | None = setting("pretrain", "There is no other.", choices=("pretrain",))
     sen: SenConfig = section(partial(SenConfig, utility="gradient", validations=20))
     ssl: SslConfig = section(SslConfig)

@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import MISSING
 
-from pnpscale.errors import UserError
+from pnpscale.system.errors import UserError
 
 REQUIRED = MISSING
 

@@ -31,7 +31,7 @@ class RunConfig:
         None, "Where results go; running again resumes. Default: a new folder in runs/."
     )
     checkpoint_seconds: float = setting(60.0, "Time between checkpoints. Every edit writes one too.", least=0)
-    keep: int = setting(3, "How many of the latest checkpoints to keep, besides the best.", least=1)
+    keep: int = setting(3, "How many of the latest checkpoints to keep.", least=1)
     report: bool = setting(True, "Write report.html, which takes a few more passes over the test split.")
     dry: bool = setting(False, "Only print the model's parameters, FLOPs and memory per rank.")
 

@@ -1,1 +1,1 @@
-"""Files → samples → shards → batches."""
+"""The shard format, the order of samples, and batches."""

@@ -6,15 +6,14 @@ import hashlib
 import io
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
 from upath import UPath
 
-from pnpscale.data.encoding import RowEncoding
-from pnpscale.errors import UserError
-from pnpscale.storage import Location, locate, read_manifest, write_manifest
+from pnpscale.data.row_encoding import RowEncoding
+from pnpscale.system.errors import UserError
+from pnpscale.system.storage import Location, locate, read_manifest, write_manifest
 
 FORMAT = 3
 SPLITS = ("train", "val", "calibration", "test")
@@ -22,15 +21,6 @@ _ONLY_PACKED_MASKS = (
     "This pack has its masks only at the packed size, so the figures may not hold at the files' own. "
     "Pack it again."
 )
-
-
-class Label(IntEnum):
-    """The value of a sample's label, and of a mask's pixel."""
-
-    NOT_P = 0
-    P = 1
-    AMBIGUOUS = 2
-    IGNORE = 3  # an unlabelled image, or a pixel that does not count
 
 
 # Where a member's content lies in its sample's record. An absent member has size 0.
@@ -72,7 +62,7 @@ class Split:
 class Preprocessing:
     """All that is needed to turn a file into the model's input."""
 
-    size: int
+    shape: list[int]  # of an image
     channels: int  # 0 without images
     mean: list[float]  # per channel, on the 0-1 scale, over the training split
     std: list[float]
@@ -81,21 +71,8 @@ class Preprocessing:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Preprocessing":
         rows = RowEncoding.from_json(saved["rows"]) if saved.get("rows") else None
-        return dataclasses.replace(cls(**saved), rows=rows)
-
-    @property
-    def modalities(self) -> list[str]:
-        has = {
-            "image": self.channels,
-            "fields": self.rows and self.rows.fields,
-            "text": self.rows and self.rows.texts,
-        }
-        return [name for name, found in has.items() if found]
-
-    @property
-    def sorts_by_length(self) -> bool:
-        """A batch is padded to its longest text. Sorting avoids that, but holds too many cases for images."""
-        return "text" in self.modalities and not self.channels
+        shape = saved["shape"] if "shape" in saved else [saved["size"]] * 2  # earlier formats have a side
+        return cls(shape, saved["channels"], saved["mean"], saved["std"], rows)
 
 
 @dataclass(frozen=True)

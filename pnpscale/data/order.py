@@ -24,7 +24,7 @@ def training_samples(samples: int, batch_size: int, seed: int, step: int) -> np.
     return chosen
 
 
-def share(count: int, part: int, parts: int) -> slice:
+def nth_part(count: int, part: int, parts: int) -> slice:
     """One of `parts` consecutive, near-equal stretches of `count` things."""
     return slice(count * part // parts, count * (part + 1) // parts)
 

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 from upath import UPath
 
-from pnpscale.data.dataset import Dataset, Label
+from pnpscale.data.dataset import Dataset
 from pnpscale.data.writer import Sample, write_dataset
-from pnpscale.storage import write_whole
+from pnpscale.decode.labels import Label
+from pnpscale.system.storage import write_whole
 
 SIZE = 32
 MARGIN = 8  # between a lesion's centre and the edge

@@ -1,29 +1,25 @@
 """Sample numbers to arrays, checked against the index. Neighbours that are due soon share a read."""
 
 import itertools
-import json
 import math
 import os
 import shutil
 import tempfile
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from upath import UPath
 from zlib_ng import zlib_ng
 
-from pnpscale.data.dataset import MASK_INDEX, SPLITS, Dataset, Preprocessing, Shard, fingerprint_of
-from pnpscale.data.images import load_image
-from pnpscale.data.masks import MaskEncoding, decompressed, resized
+from pnpscale.data.dataset import SPLITS, Dataset, Shard, fingerprint_of
 from pnpscale.data.order import RUN
-from pnpscale.errors import Unreachable, UserError
-from pnpscale.storage import is_local, reaching, read_bytes
+from pnpscale.system.errors import Unreachable, UserError
+from pnpscale.system.storage import is_local, read_bytes, reporting_outages
 
 CACHE_BYTES = 512 * 2**20
 DISK_CACHE_BYTES = 16 * 2**30
@@ -34,28 +30,30 @@ _SPARE = 0.25  # the unwanted bytes that may be read to save requests, as a shar
 _CASE_OVERHEAD = 256  # Python's bytes for each cached case
 _CONNECTIONS = 10  # botocore's pool
 
-Case = dict[str, np.ndarray] | np.ndarray  # with an entry, or a field, per input
+Arrays = dict[str, np.ndarray]
+Case = Arrays | np.ndarray  # with an entry, or a field, per input
 Cases = dict[int, Case]  # by sample number
 Reads = dict[int, Future[Cases]]  # by sample number, the read that brings it
 
 
-@dataclass(frozen=True)
-class Arrays:
-    inputs: dict[str, np.ndarray]  # as in a `Batch`, with uint8 images
-    labels: np.ndarray  # uint8
-    masks: np.ndarray | None  # uint8, samples × height × width
+class Decoder(ABC):
+    """Turns one member of each sample into arrays."""
+
+    member: str
+    layout: list[tuple[str, str, tuple[int, ...]]]  # the name, type and shape of each array
+    sorts_by_length = False  # a batch is padded to its longest case, so like lengths belong together
+
+    @abstractmethod
+    def decode(self, content: memoryview, dataset: Dataset) -> Arrays:
+        """`content` is empty where a sample lacks the member."""
+
+    def trimmed(self, batch: Arrays) -> Arrays:
+        """Without the padding that all of the cases have."""
+        return batch
 
 
-def input_layout(preprocessing: Preprocessing) -> list[tuple[str, str, tuple[int, ...]]]:
-    """The name, type and shape of each of a case's inputs."""
-    size, channels, rows = preprocessing.size, preprocessing.channels, preprocessing.rows
-    layout: list[tuple[str, str, tuple[int, ...]]] = (
-        [("images", "u1", (size, size, channels))] if channels else []
-    )
-    if rows:
-        layout += [("pictured", "?", ())] if channels else []
-        layout += [("symbols", "i4", (rows.slots,)), ("values", "f4", (rows.slots,))]
-    return layout
+def stored_array(content: memoryview, shape: tuple[int, ...]) -> np.ndarray:
+    return np.frombuffer(content[-math.prod(shape) :], np.uint8).reshape(shape)  # past the .npy header
 
 
 def check_shards(dataset: Dataset) -> None:
@@ -70,7 +68,7 @@ def check_shards(dataset: Dataset) -> None:
 
     paths = [path for split in SPLITS for path in dataset.shard_paths(split)]
     shards = [shard for split in SPLITS for shard in dataset.splits[split].shards]
-    with reaching(dataset.root), ThreadPoolExecutor(_CONNECTIONS) as threads:
+    with reporting_outages(dataset.root), ThreadPoolExecutor(_CONNECTIONS) as threads:
         if faults := "".join(dict.fromkeys(threads.map(fault, paths, shards))):
             raise UserError(f"{faults}Restore the shards or pack again.")
         if fingerprint_of(map(dataset.index, SPLITS)) != dataset.fingerprint:
@@ -78,22 +76,17 @@ def check_shards(dataset: Dataset) -> None:
 
 
 class SplitReader:
-    def __init__(
-        self, dataset: Dataset, split: str, with_masks: bool, preprocessing: Preprocessing | None = None
-    ) -> None:
-        """Rows are stored as they came, so `preprocessing` may be that of a model from other data."""
-        self.index, self._split = dataset.index(split), split
-        self._dataset, self._paths = dataset, dataset.shard_paths(split)
-        self.preprocessing = preprocessing or dataset.preprocessing
-        masks = [("masks", "u1", (self.preprocessing.size,) * 2)] if with_masks else []
-        self._layout = np.dtype([*input_layout(self.preprocessing), *masks])
+    def __init__(self, dataset: Dataset, split: str, decoders: Sequence[Decoder] = ()) -> None:
+        self.index, self._split, self.decoders = dataset.index(split), split, decoders
+        self.dataset, self._paths = dataset, dataset.shard_paths(split)
+        self._layout = np.dtype([array for decoder in decoders for array in decoder.layout])
         self._cache: OrderedDict[int, Case] = OrderedDict()
         self._cache_lock = threading.Lock()
         self._most_cached = CACHE_BYTES // (self._layout.itemsize + _CASE_OVERHEAD)
         slow = dataset.foreign or not all(map(is_local, self._paths))
-        fitting = RUN if slow else min(max(_LOCAL_READ // self._layout.itemsize, RUN // 4), RUN)
+        fitting = RUN if slow else min(max(_LOCAL_READ // (self._layout.itemsize + 1), RUN // 4), RUN)
         self._run = 2 ** int(math.log2(fitting)) if self._layout.itemsize < _LARGE_SAMPLE else 1
-        self._disk = _DiskCache(self._layout.itemsize) if slow else None
+        self._disk = _DiskCache(self._layout.itemsize) if slow and decoders else None
         # Where a record is little more than its case, a view of it spares a copy.
         record_bytes = self.index["record"]["size"].max(initial=0)
         self._keeps_records = not slow and record_bytes < 1.1 * self._layout.itemsize
@@ -104,7 +97,7 @@ class SplitReader:
         return len(self.index)
 
     def sources(self) -> list[str]:
-        return self._dataset.sources(self._split)
+        return self.dataset.sources(self._split)
 
     def read(self, samples: np.ndarray) -> Arrays:
         return next(self.stream([samples]))
@@ -117,13 +110,6 @@ class SplitReader:
             spans = zip(*(rows[name].tolist() for name in names), strict=True)
             for own, record in zip(spans, self._records(rows), strict=True):
                 yield [record[offset : offset + size] for offset, size in own]
-
-    def truths(self, samples: np.ndarray) -> Iterator[np.ndarray]:
-        """The masks at their files' own size, as far as the pack has that."""
-        if self.index.dtype == MASK_INDEX:
-            return (decompressed(bytes(member)) for (member,) in self.members(samples, "truth"))
-        decode = self._foreign_mask if self._dataset.foreign else partial(self._decode, "masks")
-        return (decode(member).copy() for (member,) in self.members(samples, "mask"))
 
     def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Arrays]:
         """`read` of each batch, in order, with the next few under way."""
@@ -172,8 +158,7 @@ class SplitReader:
             members[name] = np.empty((len(samples), *self._layout[name].shape), self._layout[name].base)
             for slot, sample in enumerate(samples.tolist()):
                 members[name][slot] = cases[sample][name]
-        masks = members.pop("masks", None)
-        return Arrays(members, self.index["label"][samples], masks)
+        return members | {"labels": self.index["label"][samples]}
 
     def _load(self, samples: list[int]) -> Cases:
         on_disk = {sample: self._disk.get(sample) for sample in samples} if self._disk else {}
@@ -188,18 +173,11 @@ class SplitReader:
                     self._disk.put(sample, np.asarray(cases[sample]).tobytes())
         return cases
 
-    def _inputs(self, row: np.void, record: memoryview) -> dict[str, np.ndarray]:
-        case, names = {}, self._layout.names or ()
-        for name in {"images", "masks"}.intersection(names):
-            offset, size = row[name.removesuffix("s")].tolist()
-            member = record[offset : offset + size]
-            case[name] = self._decode(name, member) if size else np.zeros(self._layout[name].shape, np.uint8)
-        if encoding := self.preprocessing.rows:
-            offset, size = row["row"].tolist()
-            cells = json.loads(bytes(record[offset : offset + size]))
-            case["symbols"], case["values"], _ = encoding.encode(cells)
-        if "pictured" in names:
-            case["pictured"] = row["image"]["size"] > 0
+    def _inputs(self, row: np.void, record: memoryview) -> Arrays:
+        case: Arrays = {}
+        for decoder in self.decoders:
+            offset, size = row[decoder.member].tolist()
+            case |= decoder.decode(record[offset : offset + size], self.dataset)
         return case
 
     def _records(self, rows: np.ndarray) -> Iterator[memoryview]:
@@ -223,17 +201,6 @@ class SplitReader:
                         f"Shard {path} has changed since it was packed. Restore it or pack again."
                     )
                 yield record
-
-    def _decode(self, name: str, member: memoryview) -> np.ndarray:
-        shape = self._layout[name].shape
-        if not self._dataset.foreign:
-            return np.frombuffer(member[-math.prod(shape) :], np.uint8).reshape(shape)  # past the .npy header
-        if name == "images":
-            return load_image(bytes(member), shape[0], shape[2])[0]
-        return resized(self._foreign_mask(member), shape[0])
-
-    def _foreign_mask(self, member: memoryview) -> np.ndarray:
-        return MaskEncoding(**self._dataset.mask_encoding or {}).load([bytes(member)])
 
 
 class _DiskCache:

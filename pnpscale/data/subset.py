@@ -27,7 +27,7 @@ class Subset:
         times = np.array(repeats)[reader.index["label"][labels_from]] if repeats else 1
         self._reader, self._samples = reader, samples.repeat(times)
         self._labels_from = labels_from.repeat(times) if shuffle_labels else None
-        self.index, self.preprocessing = reader.index[self._samples], reader.preprocessing
+        self.index, self.decoders, self.dataset = reader.index[self._samples], reader.decoders, reader.dataset
         self.index["label"] = reader.index["label"][labels_from.repeat(times)]
 
     def sources(self) -> list[str]:
@@ -37,9 +37,10 @@ class Subset:
     def __len__(self) -> int:
         return len(self._samples)
 
-    def truths(self, samples: np.ndarray) -> Iterator[np.ndarray]:
-        return self._reader.truths(
-            (self._samples if self._labels_from is None else self._labels_from)[samples]
+    def members(self, samples: np.ndarray, *names: str) -> Iterator[list[memoryview]]:
+        """Of the samples whose labels these have."""
+        return self._reader.members(
+            (self._samples if self._labels_from is None else self._labels_from)[samples], *names
         )
 
     def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Arrays]:
@@ -50,7 +51,7 @@ class Subset:
             for samples, copy in zip((self._samples, self._labels_from), itertools.tee(batches), strict=True)
         )
         return (
-            Arrays(first.inputs, second.labels, second.masks)
+            first | {name: second[name] for name in ("labels", "masks") if name in second}
             for first, second in zip(own, others, strict=True)
         )
 

@@ -4,14 +4,16 @@ import dataclasses
 import io
 import itertools
 import json
+import math
 import tarfile
-import zlib
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from upath import UPath
+from zlib_ng import zlib_ng
 
 from pnpscale.data.dataset import (
     INDEX,
@@ -19,14 +21,15 @@ from pnpscale.data.dataset import (
     ROW_INDEX,
     SPLITS,
     Dataset,
-    Label,
     Preprocessing,
     Shard,
     Split,
     fingerprint_of,
 )
-from pnpscale.data.encoding import Cells, RowEncoding
-from pnpscale.storage import make_folder, write_whole
+from pnpscale.data.row_encoding import RowEncoding
+from pnpscale.decode.cells import Cells
+from pnpscale.decode.labels import Label
+from pnpscale.system.storage import make_folder, write_whole
 
 SHARD_BYTES = 256 * 2**20
 _POWERS = (np.arange(256) / 255) ** np.array([[1], [2]])
@@ -84,41 +87,50 @@ def write_indexes(
 def _write_split(
     root: UPath, split: str, samples: Iterator[Sample], shard_bytes: int, layout: np.dtype
 ) -> tuple[list[Shard], np.ndarray]:
+    from webdataset import TarWriter  # imports torch
+
     shards: list[Shard] = []
     rows = []
     for first in samples:
-        path = root / f"{split}-{len(shards):06d}.tar"
-        with path.open("wb") as file:
-            for sample in itertools.chain([first], samples):
-                record, image, mask, *more = _record(sample)
-                place = (file.tell(), len(record), zlib.crc32(record))
-                rows.append((len(shards), place, image, mask, sample.label, sample.group, *more))
-                file.write(record)
-                if file.tell() >= shard_bytes:
-                    break
-            file.write(bytes(2 * tarfile.BLOCKSIZE))  # marks the end of a tar
-            shards.append(Shard(path.name, file.tell()))
+        with tempfile.TemporaryFile() as file:
+            own: list[tuple[Any, ...]] = []
+            end = 0
+            with TarWriter(file, "", "", encoder=False, mtime=0) as tar:
+                for sample in itertools.chain([first], samples):
+                    members = _members(sample)
+                    tar.write({"__key__": sample.key, **members})
+                    size, spans = _spans(members)
+                    own.append((end, size, *spans[:2], sample.label, sample.group, *spans[2:]))
+                    if (end := end + size) >= shard_bytes:
+                        break
+            file.seek(0)
+            with (root / f"{split}-{len(shards):06d}.tar").open("wb") as shard:
+                for start, size, *rest in own:
+                    shard.write(record := file.read(size))
+                    rows.append((len(shards), (start, size, zlib_ng.crc32(record)), *rest))
+                shard.write(file.read())
+            shards.append(Shard(f"{split}-{len(shards):06d}.tar", file.tell()))
     return shards, np.array(rows, layout)
 
 
-def _record(sample: Sample) -> tuple[Any, ...]:
-    """A sample's tar members, and where its image, its mask and any row or truth lie among them."""
-    record = bytearray()
+def _members(sample: Sample) -> dict[str, bytes]:
+    members = {
+        "cls": b"%d" % sample.label,
+        "image.npy": None if sample.image is None else npy_bytes(sample.image),
+        "mask.npy": None if sample.mask is None else npy_bytes(sample.mask),
+        "json": None if sample.row is None else json.dumps(sample.row).encode(),
+        "truth.npz": sample.truth,
+    }
+    return {name: content for name, content in members.items() if content is not None}
 
-    def add(extension: str, content: bytes) -> tuple[int, int]:
-        member = tarfile.TarInfo(f"{sample.key}.{extension}")
-        member.size = len(content)
-        record.extend(member.tobuf(tarfile.USTAR_FORMAT))
-        offset = len(record)
-        record.extend(content + bytes(-len(content) % tarfile.BLOCKSIZE))
-        return offset, len(content)
 
-    image = (0, 0) if sample.image is None else add("image.npy", npy_bytes(sample.image))
-    mask = (0, 0) if sample.mask is None else add("mask.npy", npy_bytes(sample.mask))
-    more = [] if sample.row is None else [add("json", json.dumps(sample.row).encode())]
-    more += [] if sample.truth is None else [add("truth.npz", sample.truth)]
-    add("cls", b"%d" % sample.label)
-    return record, image, mask, *more
+def _spans(members: dict[str, bytes]) -> tuple[int, list[tuple[int, int]]]:
+    """A sample's bytes in the tar, and where its image, its mask and any row or truth lie among them."""
+    size, spans = 0, dict.fromkeys(("image.npy", "mask.npy"), (0, 0))
+    for name, content in sorted(members.items()):  # as webdataset writes them
+        spans[name] = size + tarfile.BLOCKSIZE, len(content)
+        size += tarfile.BLOCKSIZE + len(content) + -len(content) % tarfile.BLOCKSIZE
+    return size, [span for name, span in spans.items() if name != "cls"]
 
 
 def npy_bytes(array: np.ndarray) -> bytes:
@@ -129,22 +141,22 @@ def npy_bytes(array: np.ndarray) -> bytes:
 
 class PixelStatistics:
     def __init__(self) -> None:
-        self.count, self.size, self.moments = 0, 0, np.zeros((2, 1))
+        self.count, self.shape, self.moments = 0, [0, 0], np.zeros((2, 1))
 
     def add(self, sample: Sample) -> Sample:
         if sample.image is None:
             return sample
-        self.size, _, channels = sample.image.shape
+        *self.shape, channels = sample.image.shape
         counts = np.stack(
             [np.bincount(sample.image[..., at].ravel(), minlength=256) for at in range(channels)]
         )
-        self.moments = self.moments + _POWERS @ counts.T / self.size**2
+        self.moments = self.moments + _POWERS @ counts.T / math.prod(self.shape)
         self.count += 1
         return sample
 
     def result(self) -> Preprocessing:
         if not self.count:
-            return Preprocessing(0, 0, [], [])
+            return Preprocessing(self.shape, 0, [], [])
         mean, square = self.moments / self.count
         std = np.sqrt(np.maximum(square - mean**2, 1e-6))
-        return Preprocessing(self.size, len(mean), mean.tolist(), std.tolist())
+        return Preprocessing(self.shape, len(mean), mean.tolist(), std.tolist())

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, distributed
 
-from pnpscale import ranks
+from pnpscale.system import ranks
 
 # A collective costs a millisecond however little it carries, so small tensors travel with their neighbours.
-CONVOY_ELEMENTS = 2**17
+BUCKET_ELEMENTS = 2**17
 
 Fragment = tuple[int, Tensor] | None  # where in the flattened tensor this rank's part starts, and the part
 
@@ -18,17 +18,17 @@ def assembled(
     fragment: Callable[[str, str], Fragment],
     dtype: torch.dtype = torch.float32,
 ) -> Callable[[str, str], Tensor]:
-    """A snapshot's `read`. It holds one convoy per role at a time."""
-    convoys: list[dict[str, int]] = [{}]
+    """A snapshot's `read`. It holds one bucket per role at a time."""
+    buckets: list[dict[str, int]] = [{}]
     for name, shape in shapes.items():
-        if convoys[-1] and sum(convoys[-1].values()) + shape.numel() > CONVOY_ELEMENTS:
-            convoys.append({})
-        convoys[-1][name] = shape.numel()
-    number_of = {name: number for number, convoy in enumerate(convoys) for name in convoy}
+        if buckets[-1] and sum(buckets[-1].values()) + shape.numel() > BUCKET_ELEMENTS:
+            buckets.append({})
+        buckets[-1][name] = shape.numel()
+    number_of = {name: number for number, bucket in enumerate(buckets) for name in bucket}
     latest: dict[str, dict[str, Tensor]] = {}
 
     def fetch(number: int, role: str) -> dict[str, Tensor]:
-        sizes = convoys[number]
+        sizes = buckets[number]
         flat = torch.zeros(sum(sizes.values()), dtype=dtype, device=ranks.device())
         tensors = dict(zip(sizes, flat.split(list(sizes.values())), strict=True))
         for name, tensor in tensors.items():

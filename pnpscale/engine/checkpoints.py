@@ -11,13 +11,14 @@ import safetensors.torch
 from torch import Tensor
 from upath import UPath
 
-from pnpscale import ranks
 from pnpscale.engine.assembly import Fragment, assembled
-from pnpscale.errors import Damaged, UserError
 from pnpscale.model.architecture import Architecture
 from pnpscale.model.operator import parameter_shapes
 from pnpscale.model.snapshot import Snapshot, roles
-from pnpscale.storage import read_manifest, write_manifest, write_whole
+from pnpscale.system import ranks
+from pnpscale.system.errors import Damaged, UserError
+from pnpscale.system.storage import read_manifest, write_manifest, write_whole
+from pnpscale.tasks import architecture_from_json
 
 FORMAT = 4
 FOLDERS = "step-" + "[0-9]" * 9
@@ -46,6 +47,7 @@ class Saver:
     def __init__(self, folder: UPath, keep: int) -> None:
         self._folder, self._keep, self._thread = folder, keep, ThreadPoolExecutor(1)
         self._writing: Future[Any] | None = None
+        self.latest: UPath | None = None  # the newest that rank 0 has completed
         self._manifest: dict[str, Any] | None = None  # until all ranks have written their parts
 
     def begin(self, snapshot: SpreadSnapshot, state: dict[str, Any]) -> None:
@@ -83,6 +85,7 @@ class Saver:
             return
         step, best = manifest["step"], manifest["state"].get("best")
         write_manifest(self._path(step) / MANIFEST, FORMAT, manifest)
+        self.latest = self._path(step)
         # A later one is damaged, or the run would have resumed from it.
         kept = [path.name for path in complete(self._folder) if _step(path) <= step][-self._keep :]
         for old in list(self._folder.glob(FOLDERS)):
@@ -133,7 +136,7 @@ def latest(folder: UPath) -> tuple[SpreadSnapshot, dict[str, Any], list[str]] | 
 
 def _load(checkpoint: UPath) -> tuple[SpreadSnapshot, dict[str, Any]]:
     manifest = read_manifest(checkpoint / MANIFEST, "a checkpoint", FORMAT)
-    architecture = Architecture.from_json(manifest["architecture"])
+    architecture = architecture_from_json(manifest["architecture"])
     mine = {key for key, owner in _owners(architecture).items() if owner == ranks.rank()}
     held: dict[str, Tensor] = {}
     for name, part in manifest["parts"].items():

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from pnpscale.engine.checkpoints import complete
-from pnpscale.errors import Diverged, UserError
-from pnpscale.job import Job
+from pnpscale.run.job import Job
+from pnpscale.system.errors import Diverged, UserError
 
 
 @contextlib.contextmanager

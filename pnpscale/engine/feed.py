@@ -1,22 +1,22 @@
-"""A job as tensors: its first snapshot, and its batches. The command itself never waits to import torch."""
+"""A job as tensors: its first snapshot, and its batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from pnpscale import ranks
-from pnpscale.data.batches import Batch, training_batches
-from pnpscale.data.order import share
+from pnpscale.data.batches import Batch, Draws, training_batches
+from pnpscale.data.order import nth_part
 from pnpscale.data.subset import Subset
-from pnpscale.job import Job
-from pnpscale.model.backbones import pretrained_weights
-from pnpscale.model.bundle import as_tensors
-from pnpscale.model.description import read_arrays
-from pnpscale.model.operator import model_inputs
+from pnpscale.deploy.bundle import as_tensors
+from pnpscale.deploy.description import read_arrays
+from pnpscale.model.architecture import Tokenizer
 from pnpscale.model.snapshot import Snapshot, first_snapshot
+from pnpscale.run.job import Job
 from pnpscale.sen.edits import Edit, edited
-from pnpscale.storage import locate
+from pnpscale.system import ranks
+from pnpscale.system.storage import locate
 
 
 def starting_snapshot(job: Job) -> Snapshot:
@@ -26,31 +26,36 @@ def starting_snapshot(job: Job) -> Snapshot:
     kept = {name: start.inherited.groups.get(name, []) for name in (*start.carried, *residual)}
     before = model.with_groups(model.groups | kept)
     added = (Edit(name, "grow", ids[before.count(name) :], "") for name, ids in model.groups.items())
-    return edited(first_snapshot(before, seed, -job.prior_shift, _carried_weights(job)), added, seed)
+    return edited(
+        first_snapshot(before, seed, -job.task.prior_shift(job.config, job.counts), _carried_weights(job)),
+        added,
+        seed,
+    )
 
 
 def _carried_weights(job: Job) -> dict[str, Tensor]:
     if job.config.init:
         saved = as_tensors(read_arrays(locate(job.config.init)))
         return {name: tensor for name, tensor in saved.items() if name.partition(".")[0] in job.start.carried}
-    return (
-        pretrained_weights(job.architecture, job.config.model.backbone_file)
-        if job.architecture.backbone
-        else {}
-    )
+    own = (each.pretrained(job.config.model.backbone_file) for each in job.architecture.tokenizers.values())
+    return {name: tensor for weights in own for name, tensor in weights.items()}
 
 
 def batches(job: Job, reader: Subset, steps: range, dtype: torch.dtype) -> Iterator[Batch]:
     """This rank's share of each step's batch, ready for the model."""
-    augmented = training_batches(
+    inputs = job.start.inputs
+
+    def view(batch: Batch, draws: Draws, tokenizers: Mapping[str, Tokenizer]) -> Batch:
+        return inputs.normalised(
+            inputs.augmented(job.config.augment, len(reader), batch, draws, tokenizers), dtype
+        )
+
+    return training_batches(
         reader,
         steps,
+        partial(job.task.training_batch, view, job.architecture),
         batch_size=job.batch_size,
         seed=job.config.seed,
-        slots=share(job.batch_size, ranks.rank(), ranks.count()),
-        augmentation=job.config.augment,
-        size=job.architecture.size,
+        slots=nth_part(job.batch_size, ranks.rank(), ranks.count()),
         device=ranks.device(),
-        crops=job.crops,
     )
-    return (model_inputs(batch, reader.preprocessing, dtype) for batch in augmented)

@@ -7,11 +7,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from pnpscale import ranks
-from pnpscale.devices import CPU, gpu_memory
-from pnpscale.job import Job
 from pnpscale.model.architecture import Architecture
 from pnpscale.model.memory import GIB
+from pnpscale.run.job import Job
+from pnpscale.system import ranks
+from pnpscale.system.devices import CPU, gpu_memory
 
 USABLE = 0.85  # of the memory; the rest is for the runtime and for fragmentation
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

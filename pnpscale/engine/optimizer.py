@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.optim.adamw import adamw
 
-from pnpscale import ranks
 from pnpscale.engine.assembly import Fragment, assembled
 from pnpscale.model.architecture import Architecture
 from pnpscale.model.operator import parameter_shapes
 from pnpscale.model.snapshot import MOMENTS
+from pnpscale.system import ranks
 
 # Adam's step count is shared with new groups; at β2 = 0.999 their first updates would be 6× too large.
 ADAMW: dict[str, Any] = {

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import distributed
 
-from pnpscale.errors import NotConnected
+from pnpscale.system.errors import NotConnected
 
 
 @contextlib.contextmanager

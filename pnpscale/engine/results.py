@@ -10,22 +10,23 @@ from typing import Any
 import numpy as np
 
 import pnpscale
-from pnpscale import ranks
 from pnpscale.band.certificate import certify_classes
+from pnpscale.deploy.bundle import save_bundle
+from pnpscale.deploy.description import Description
+from pnpscale.deploy.known_cases import ALL_USES, remember
 from pnpscale.engine.hardware import choose_dtype
 from pnpscale.engine.zero import Engine
 from pnpscale.evaluation.assessment import assess, metrics_of
-from pnpscale.evaluation.calibration import reference_from, remember
-from pnpscale.evaluation.curves import limit_for_masks, price_of_limits
+from pnpscale.evaluation.calibration import reference_from
+from pnpscale.evaluation.curves import price_of_limits
 from pnpscale.evaluation.held_out import HeldOut
-from pnpscale.job import Job
-from pnpscale.model.bundle import Safeguards, save_bundle
-from pnpscale.model.description import Description
+from pnpscale.evaluation.wording import left_out_text
 from pnpscale.model.familiarity import CASES, Familiarity
-from pnpscale.model.known_cases import ALL_USES
 from pnpscale.model.operator import parameter_shapes
-from pnpscale.report.words import left_out_text
-from pnpscale.storage import write_json, write_whole
+from pnpscale.model.safeguards import Safeguards
+from pnpscale.run.job import Job
+from pnpscale.system import ranks
+from pnpscale.system.storage import write_json, write_whole
 
 
 @dataclass
@@ -41,13 +42,13 @@ class Totals:
 def held_out(job: Job, split: str, all_cases: bool = False) -> HeldOut:
     readers = {split: job.reader(split, all_cases=all_cases)}
     value_bytes = choose_dtype(job.config.precision, ranks.device()).itemsize
-    return HeldOut(readers, job.task, job.samples_at_once(ranks.count()), value_bytes)
+    return HeldOut(readers, job.task, job.start.inputs, job.samples_at_once(ranks.count()), value_bytes)
 
 
 def summary_of(job: Job, engine: Engine, totals: Totals) -> dict[str, Any]:
     """What every run's summary has."""
     size = {"parameters": engine.architecture.parameters, "start": job.start.parts, "audit": job.start.audit}
-    return {"task": job.task, "steps": job.steps, **dataclasses.asdict(totals), **size}
+    return {"task": job.task.name, "steps": job.steps, **dataclasses.asdict(totals), **size}
 
 
 def write_results(
@@ -56,23 +57,20 @@ def write_results(
     """Returns the summary. The model is saved before any pass that it does not need."""
     config, model = job.config, engine.model
     splits = {name: held_out(job, name) for name in job.dataset.splits}
-    joint, preprocessing = config.band.rule == "joint", job.start.preprocessing
+    joint, task = config.band.rule == "joint", splits["val"].answering
     calibration = splits["calibration"].score(model, final=True, joint=joint).units
     prices = price_of_limits(splits["val"].score(model, final=True, joint=joint), config.band)
-    limits = config.band
-    if job.task == "segment" and not limits.epsilon:
-        units = min(side.units for side in calibration)
-        limits = dataclasses.replace(limits, epsilon=limit_for_masks(prices, units, limits.delta))
+    limits = task.limits(config.band, prices, min(side.units for side in calibration))
     traits = [splits[name].traits(model, CASES) for name in ("train", "val")]
     familiarity = Familiarity.fit(engine.architecture, *traits)
-    band = certify_classes(calibration, limits, pixels=job.task == "segment")
+    band = certify_classes(calibration, limits, pixels=task.pixels)
     reference = reference_from(model, splits["calibration"], calibration, splits["val"])
     safeguards = Safeguards(band, familiarity, reference)
     save_model(job, engine, safeguards)
     layers = census()
     judged = {name: splits[name].judge(model, safeguards) for name in ("val", "test") if len(splits[name])}
     summary = summary_of(job, engine, totals) | {"band": dataclasses.asdict(band), "test": None}
-    summary |= {name: metrics_of(cases, band, preprocessing) for name, cases in judged.items()}
+    summary |= {name: metrics_of(splits[name], cases, band) for name, cases in judged.items()}
     summary["other_limits"] = prices
     summary["left_out"] = left_out = {split: int(met.sum()) for split, met in job.left_out.items()}
     if config.run.report:
@@ -88,9 +86,7 @@ def write_results(
             write_json(job.folder / "report" / "assessment.json", assessment)
     if ranks.rank() == 0:
         errors = io.BytesIO()
-        np.savez(
-            errors, allow_pickle=False, **{name: cases.errors(job.task) for name, cases in judged.items()}
-        )
+        np.savez(errors, allow_pickle=False, **{name: task.errors(cases) for name, cases in judged.items()})
         write_whole(job.folder / "errors.npz", errors.getvalue())
         write_json(job.folder / "summary.json", summary | {"layers": layers})
     return summary
@@ -99,7 +95,7 @@ def write_results(
 def save_model(job: Job, engine: Engine, safeguards: Safeguards | None) -> None:
     """A pretrained model has no safeguards. It has learned no label, so it notes no case either."""
     uses = ALL_USES if safeguards else ()
-    known = [remember(use, job.dataset, [use], job.start.preprocessing) for use in uses]
+    known = [remember(use, job.dataset, [use], job.start.inputs.preprocessing) for use in uses]
     snapshot, weights = engine.snapshot(), {}
     for name in parameter_shapes(engine.architecture):
         weight = snapshot.read(name, "value")
@@ -116,5 +112,5 @@ def save_model(job: Job, engine: Engine, safeguards: Safeguards | None) -> None:
             "versions": {"pnpscale": pnpscale.__version__, "torch": version("torch")},
         }
         band = safeguards.band if safeguards else None
-        description = Description(engine.architecture, job.start.preprocessing, band, provenance)
+        description = Description(engine.architecture, job.start.inputs.preprocessing, band, provenance)
         save_bundle(job.folder / "model", description, weights, safeguards, job.start.known() + known)

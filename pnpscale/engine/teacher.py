@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from pnpscale import ranks
 from pnpscale.data.batches import Batch
 from pnpscale.model.operator import Operator, Outputs
 from pnpscale.model.snapshot import Snapshot
+from pnpscale.system import ranks
 
 
 class Teacher:

@@ -12,7 +12,6 @@ from deepspeed.runtime import compiler
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pnpscale import ranks
 from pnpscale.config.train import TrainConfig
 from pnpscale.data.batches import Batch
 from pnpscale.engine.assembly import Fragment, assembled
@@ -22,6 +21,7 @@ from pnpscale.model.memory import LARGEST_BUCKET, bucket_elements
 from pnpscale.model.operator import Operator, parameter_shapes
 from pnpscale.model.snapshot import MOMENTS, Snapshot, roles
 from pnpscale.objectives.objective import Objective
+from pnpscale.system import ranks
 
 # Otherwise DeepSpeed compiles a shared-memory op on CPUs, which takes minutes and needs a compiler.
 deepspeed.ops.__compatible_ops__ = {}

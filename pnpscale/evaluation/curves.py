@@ -5,19 +5,16 @@ import dataclasses
 import numpy as np
 from scipy.special import expit, logit
 
-from pnpscale.band import Band, cases_needed
+from pnpscale.band import Band
 from pnpscale.band.certificate import ClassScores, certify_classes
-from pnpscale.config.band import EPSILON, BandConfig
-from pnpscale.evaluation.scoring import Classes, Scores
+from pnpscale.config.band import LIMITS, BandConfig
+from pnpscale.tasks.scores import Classes, Scores
 
-Table = dict[str, list[float]]
-
+Series = dict[str, list[float]]
 POINTS = 200
-LIMITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4)
-MOST_UNDECIDED_PIXELS = 0.1
 
 
-def histogram(cases: Classes, band: Band) -> Table:
+def histogram(cases: Classes, band: Band) -> Series:
     """Each class's share in bins of equal width in the logit."""
     scores = np.concatenate([[band.lower, band.upper], *(side.scores[side.weights > 0] for side in cases)])
     ends = logit(np.clip([scores.min(), scores.max()], 1e-7, 1 - 1e-7))
@@ -29,7 +26,7 @@ def histogram(cases: Classes, band: Band) -> Table:
     return table
 
 
-def roc(cases: Classes) -> Table:
+def roc(cases: Classes) -> Series:
     thresholds, negatives, positives = _pooled(cases)
     rates = [np.append(0, np.cumsum(side[::-1])) / max(side.sum(), 1e-12) for side in (negatives, positives)]
     kept = _thinned(rates[0] + rates[1])
@@ -40,7 +37,7 @@ def roc(cases: Classes) -> Table:
     }
 
 
-def reliability(cases: Classes) -> Table:
+def reliability(cases: Classes) -> Series:
     scores, negatives, positives = _pooled(cases)
     bins, both = np.minimum(scores * 10, 9).astype(int), negatives + positives
     counts, stated, observed = (np.bincount(bins, values) for values in (both, both * scores, positives))
@@ -52,7 +49,7 @@ def reliability(cases: Classes) -> Table:
     }
 
 
-def risk_coverage(cases: Classes) -> Table:
+def risk_coverage(cases: Classes) -> Series:
     """The error at 0.5 among the most confident answers."""
     scores, negatives, positives = _pooled(cases)
     order = np.argsort(-np.abs(scores - 0.5), kind="stable")
@@ -62,13 +59,13 @@ def risk_coverage(cases: Classes) -> Table:
     return {"coverage": (answered / answered[-1])[kept].tolist(), "risk": (wrong / answered)[kept].tolist()}
 
 
-def price_of_limits(validation: Scores, config: BandConfig) -> Table:
+def price_of_limits(validation: Scores, config: BandConfig) -> Series:
     """The share that the band would leave undecided at other values of ε.
 
     No calibration case takes part, so that those can certify whichever is chosen.
     """
     scores, negatives, positives = _pooled(validation.cases)
-    table: Table = {"epsilon": [], "undecided": []}
+    table: Series = {"epsilon": [], "undecided": []}
     for epsilon in LIMITS:
         other = dataclasses.replace(config, epsilon=epsilon, epsilon_fp=None, epsilon_fn=None)
         if (band := certify_classes(validation.units, other)).certified:
@@ -77,18 +74,6 @@ def price_of_limits(validation: Scores, config: BandConfig) -> Table:
                 np.average(band.choose(scores, (0, 1, 0)), weights=negatives + positives)
             )
     return table
-
-
-def limit_for_masks(prices: Table, calibration_units: int, delta: float) -> float:
-    """The tightest that leaves a usable mask, and that so many units can certify. Or else the loosest."""
-    usable = (
-        epsilon
-        for epsilon, undecided in zip(prices["epsilon"], prices["undecided"], strict=True)
-        if epsilon >= EPSILON
-        and undecided <= MOST_UNDECIDED_PIXELS
-        and cases_needed(epsilon, delta) <= calibration_units
-    )
-    return next(usable, LIMITS[-1])
 
 
 def _pooled(cases: tuple[ClassScores, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

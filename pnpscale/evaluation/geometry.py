@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from pnpscale.band.metrics import plain_auc
-from pnpscale.data.dataset import Label
+from pnpscale.decode.labels import Label
 from pnpscale.evaluation.held_out import HeldOut
-from pnpscale.evaluation.shifts import only
 from pnpscale.model.operator import Operator
 
 CASES, NEIGHBOURS = 600, 10
@@ -31,8 +30,8 @@ def overlaps(cases: HeldOut, model: Operator) -> list[dict[str, Any]]:
     """For each pair of modalities, from the features that each gives alone."""
     samples = cases.spaced(CASES, among=cases.labels <= Label.P)
     alone = {}
-    for modality in cases.preprocessing.modalities:
-        features = _features(cases, model, samples, partial(only, cases.preprocessing, modality))
+    for modality in cases.inputs.modalities:
+        features = _features(cases, model, samples, partial(cases.inputs.only, [modality]))
         has = features.any(1).numpy()  # pooling no tokens gives zeros
         alone[modality] = [
             features[has & (cases.labels[samples] == label)] for label in (Label.NOT_P, Label.P)

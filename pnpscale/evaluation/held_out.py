@@ -1,68 +1,47 @@
 """Running a model over packed cases, without training. All ranks make the same calls."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pnpscale import ranks
 from pnpscale.band import Band
 from pnpscale.band.metrics import Tally
 from pnpscale.band.shift import Shift, count_below
 from pnpscale.data.batches import Batch, evaluation_batches
-from pnpscale.data.dataset import Label
 from pnpscale.data.reader import SplitReader
 from pnpscale.data.subset import Subset
-from pnpscale.evaluation.scoring import Answers, Scores, score_images, score_pixels
-from pnpscale.model.bundle import Safeguards
+from pnpscale.decode.labels import Label
+from pnpscale.inputs.base import Change
+from pnpscale.inputs.combined import Inputs
 from pnpscale.model.memory import scoring_bytes, training_bytes, utility_bytes
-from pnpscale.model.operator import Operator, Outputs, model_inputs
-from pnpscale.model.tiles import at_size, tiled_outputs, windows
-from pnpscale.model.traits import views_of
+from pnpscale.model.operator import QUESTION, Operator, Outputs
+from pnpscale.model.safeguards import Safeguards, views_of
+from pnpscale.objectives.supervised import Supervised
 from pnpscale.sen.utility import Utilities, measure_utilities, silenced
+from pnpscale.system import ranks
+from pnpscale.tasks.base import Answering, Task
+from pnpscale.tasks.scores import Answers, Judged, Scores
 
-Change = Callable[[Batch, np.ndarray], Batch]  # alters cases, given their numbers
 REFERENCE_CASES = 1024  # of each class
-
-
-@dataclass(frozen=True)
-class Judged:
-    """Cases as a finished model answers them. Arrays have an entry per case."""
-
-    scores: Scores
-    tally: Tally
-    probabilities: np.ndarray  # in segmentation, of the most likely pixel
-    unfamiliar: np.ndarray
-    band: Band  # that decided them, which a shift widens
-    shift: Shift | None
-    plain: Tally  # had there been no test of a shift
-
-    @property
-    def decisions(self) -> np.ndarray:
-        return np.where(self.unfamiliar, "undecided", self.band.choose(self.probabilities))
-
-    def errors(self, task: str) -> np.ndarray:
-        """What studies compare: 1 − Dice, or the Brier score. NaN where a case has no label."""
-        counts = self.tally.zones.sum(2)
-        targets = (counts[:, 1] + counts[:, 2] / 2) / np.where(counts.any(1), counts.sum(1), np.nan)
-        return 1 - self.tally.dice if task == "segment" else np.square(self.probabilities - targets)
 
 
 class HeldOut:
     def __init__(
         self,
         readers: Mapping[str, SplitReader | Subset],
-        task: str,
+        task: Task,
+        inputs: Inputs,
         batch_size: int,
         trained_in: int | None = None,
     ) -> None:
         """`readers` are by split. Given training's bytes per value, passes keep within its memory."""
         self.splits, self._readers, self.task = list(readers), list(readers.values()), task
         self._batch_size, self._trained_in = batch_size, trained_in
-        self.preprocessing = self._readers[0].preprocessing
+        self.inputs = inputs
         index = np.concatenate([reader.index[["label", "group"]] for reader in self._readers])
         self.labels, self.groups = index["label"], index["group"]
 
@@ -77,12 +56,23 @@ class HeldOut:
         numbers = np.arange(len(self)) if among is None else np.flatnonzero(among)
         return numbers[np.linspace(0, len(numbers) - 1, min(most, len(numbers))).round().astype(np.int64)]
 
+    @property
+    def answering(self) -> Answering:
+        return cast(Answering, self.task)
+
     def score(self, model: Operator, final: bool = False, joint: bool = False) -> Scores:
         """`final` scores are fit for a band, and take masks at their files' size."""
         everything = np.arange(len(self))
-        outputs = ((places, own.logits, labels) for places, own, labels in self.outputs(model, everything))
-        return self._scored(
-            self._as_written(outputs, everything) if final else outputs, everything, final, joint
+        outputs: Answers = (
+            (places, own.logits[:, QUESTION], labels)
+            for places, own, labels in self.outputs(model, everything)
+        )
+        return self.answering.scores(
+            self._as_written(outputs, everything) if final else outputs,
+            self.labels,
+            self.groups,
+            final,
+            joint,
         )
 
     def judge(
@@ -106,7 +96,7 @@ class HeldOut:
                 strange[places] = safeguards.unfamiliar(traits)[: len(places)].float()
                 if reference:
                     below_edges[:] += count_below(reference.edges, views_of(logits, traits)[: len(places)])
-                yield places, logits, labels
+                yield places, logits[:, QUESTION], labels
 
         def counted() -> Answers:
             for places, logits, labels in self._as_written(inspected(), samples):
@@ -115,7 +105,7 @@ class HeldOut:
                 counts[:, places] = torch.stack([_counts(each, flat, truth) for each in (band, cautious)])
                 yield places, logits, labels
 
-        scores = self._scored(counted(), samples, with_bins=True, joint=False)
+        scores = self.answering.scores(counted(), self.labels[samples], self.groups[samples], True, False)
         below_all = ranks.total(torch.from_numpy(below_edges)).numpy()
         shift = reference.shift_of(below_all, len(samples)) if reference else None
         unfamiliar, (plain, careful) = ranks.total(strange).numpy() > 0, ranks.total(counts).numpy()
@@ -165,22 +155,19 @@ class HeldOut:
         self, model: Operator, most: int, lambda_bg: float, foreground: Band | None = None
     ) -> dict[str, Utilities]:
         """Given a band, the foreground is what it leaves undecided."""
-        tiles = windows(self.preprocessing.size, model.architecture.size) if self.task == "segment" else []
+        scorer = self.task.scorer(model, self.inputs)
 
         def batches() -> Iterator[Batch]:
-            samples = self.spaced(-(-most // max(len(tiles), 1)))
-            for _, cases in self._batches(model, samples, utility_bytes(model.architecture, model.recompute)):
-                batch = self._inputs(model, cases)
+            samples = self.spaced(-(-most // scorer.passes))
+            for _, batch in self._batches(model, samples, utility_bytes(model.architecture, model.recompute)):
                 if foreground:
                     with torch.no_grad():
-                        below, above = foreground.sides(tiled_outputs(model, batch).logits)
-                    undecided = (~(below | above)).to(cases["labels"])
-                    batch["labels"] = undecided.where(cases["labels"] != Label.IGNORE, cases["labels"])
-                yield from [{name: tensor[tile] for name, tensor in batch.items()} for tile in tiles] or [
-                    batch
-                ]
+                        below, above = foreground.sides(scorer(batch).logits[:, QUESTION])
+                    labels = batch["labels"]
+                    batch["labels"] = (~(below | above)).to(labels).where(labels != Label.IGNORE, labels)
+                yield from scorer.pieces(batch)
 
-        return measure_utilities(model, batches(), lambda_bg)
+        return measure_utilities(model, batches(), lambda_bg, Supervised(type(self.task).losses).loss)
 
     def inspect(self, model: Operator, samples: np.ndarray) -> dict[int, dict[str, np.ndarray]]:
         """A few cases by their numbers: their part of a `Batch`, and their probabilities."""
@@ -188,7 +175,7 @@ class HeldOut:
         for places, batch in self._batches(model, samples):
             with torch.no_grad():
                 batch["probabilities"] = (
-                    tiled_outputs(model, self._inputs(model, batch)).logits.double().sigmoid()
+                    self.task.scorer(model, self.inputs)(batch).logits[:, QUESTION].double().sigmoid()
                 )
             for at, number in enumerate(samples[places].tolist()):
                 own[number] = {name: tensor[at].cpu().numpy() for name, tensor in batch.items()}
@@ -199,31 +186,22 @@ class HeldOut:
         self, model: Operator, samples: np.ndarray, change: Change | None = None
     ) -> Iterator[tuple[np.ndarray, Outputs, Tensor]]:
         """This rank's places in `samples`, with their outputs and labels."""
+        scorer = self.task.scorer(model, self.inputs)
         for places, batch in self._batches(model, samples):
-            changed = change(batch, samples[places]) if change and len(places) else batch
-            yield places, tiled_outputs(model, self._inputs(model, changed)), batch["labels"]
+            yield (
+                places,
+                scorer(change(batch, samples[places]) if change and len(places) else batch),
+                batch["labels"],
+            )
 
     def _as_written(self, outputs: Answers, samples: np.ndarray) -> Answers:
-        """Masks one at a time, at their files' size."""
-        if self.task != "segment":
-            yield from outputs
-            return
         firsts = np.cumsum([0, *map(len, self._readers)])
-        for places, logits, _ in filter(lambda batch: len(batch[0]), outputs):
+        for places, logits, labels in filter(lambda batch: len(batch[0]), outputs):
             split = firsts.searchsorted(samples[places[0]], "right") - 1  # a batch lies within one
-            truths = self._readers[split].truths(samples[places] - firsts[split])
-            for at, truth in enumerate(truths):
-                mask = torch.from_numpy(truth).to(logits.device)
-                yield places[at : at + 1], at_size(logits[at], truth.shape)[None], mask[None]
-
-    def _scored(self, outputs: Answers, samples: np.ndarray, with_bins: bool, joint: bool) -> Scores:
-        labels, groups = self.labels[samples], self.groups[samples]
-        if self.task == "segment":
-            return score_pixels(outputs, labels, groups, with_bins, joint)
-        return score_images(outputs, labels, groups, joint)
-
-    def _inputs(self, model: Operator, batch: Batch) -> Batch:
-        return model_inputs(batch, self.preprocessing, model.dtype)
+            for part, own, truth in self.answering.as_written(
+                logits, labels, self._readers[split], samples[places] - firsts[split]
+            ):
+                yield places[part], own, truth
 
     def _batches(
         self, model: Operator, samples: np.ndarray, sample_bytes: int = 0
@@ -232,7 +210,7 @@ class HeldOut:
         architecture, at_once = model.architecture, self._batch_size
         if self._trained_in:
             room = at_once * training_bytes(architecture, self._trained_in, model.recompute)
-            each = max(sample_bytes, scoring_bytes(architecture, self.preprocessing.size))
+            each = max(sample_bytes, scoring_bytes(architecture, self.inputs.preprocessing.shape))
             at_once = min(max(room // each, 1), at_once)
         first = 0
         for reader in self._readers:
@@ -244,7 +222,7 @@ class HeldOut:
                 ranks=ranks.count(),
                 device=model.device,
             ):
-                yield samples.searchsorted(numbers + first), batch
+                yield samples.searchsorted(numbers + first), self.inputs.scaled(batch)
             first += len(reader)
 
 

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pnpscale import ranks
 from pnpscale.data.batches import Batch
-from pnpscale.data.dataset import Label
-from pnpscale.data.probe import linear_auc
+from pnpscale.decode.labels import Label
 from pnpscale.evaluation.held_out import HeldOut
-from pnpscale.evaluation.scoring import Scores
+from pnpscale.evaluation.linear_probe import linear_auc
 from pnpscale.model.operator import Operator
 from pnpscale.objectives.objective import Network
 from pnpscale.objectives.self_supervised import SelfSupervised, without_crops
 from pnpscale.sen.utility import Utilities, measure_utilities, silenced
+from pnpscale.system import ranks
+from pnpscale.tasks.scores import Scores
 
 CASES = 1024  # the most that are taken from a split
 STRIKES, RECOVERY = 3, 1.1
@@ -73,11 +73,11 @@ class Monitor:
         }
         return ranks.gather(own)[0]  # decisions follow from them, so rounding must not differ between ranks
 
-    def shortfall(self, scores: Scores) -> float | None:
+    def shortfall(self, distance: float | None, probe_auc: float | None) -> float | None:
         """The checkpoint where this is least is the best. None for a collapsed one."""
         # Without labels, all healthy ones tie and the latest wins. The rank can rise in a collapse.
-        health = min((scores.metrics["distance"] or 0) / max(self.state.peak_distance, 1e-12), HEALTHY)
-        return None if self.state.strikes else -(scores.metrics["probe_auc"] or health)
+        health = min((distance or 0) / max(self.state.peak_distance, 1e-12), HEALTHY)
+        return None if self.state.strikes else -(probe_auc or health)
 
     def loss_without(self, model: Operator, groups: Mapping[str, list[int]]) -> float:
         with silenced(model, groups):

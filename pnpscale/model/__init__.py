@@ -1,1 +1,1 @@
-"""Gated units, the P¬P operator, and the saved bundle."""
+"""Gated units, and the P¬P operator that they make up."""

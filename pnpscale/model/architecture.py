@@ -1,13 +1,18 @@
-"""The description of a model: fixed outer widths, and the groups that each layer has now."""
+"""The description of a model: its tokenizers and head, fixed outer widths, and each layer's groups."""
 
 import dataclasses
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Protocol
 
-MAX_TOKEN_GRID = 7  # the tokenizer halves the image until its side is at most this
-EMBEDDING = 64  # the width of what a self-supervised objective sees
+from torch import Tensor, nn
+
+from pnpscale.data.batches import Batch
+
+Shape = list[int]
+Present = Tensor | None  # samples × positions, or × 1: False for padding and for a lacking image
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Backbone:
     """A timm network in place of the tokenizer's convolutions."""
 
     name: str
-    sides: list[int]  # of its feature maps, from the finest
+    grids: list[Shape]  # of its feature maps, from the finest
     widths: list[int]
     mean: list[float]  # of the pixels that it was trained on
     std: list[float]
@@ -54,106 +59,138 @@ class Backbone:
     flops: int
 
 
-@dataclass(frozen=True)
-class RowShape:
-    """A table row is a token per field, followed by a token per subword of its text."""
+class Parts(Protocol):
+    """What a tokenizer or a head may use of the running model."""
 
-    symbols: int
-    fields: int
-    words: int  # at most
-    usual_words: int  # what costs are counted for
+    architecture: "Architecture"
+
+    def through(self, x: Tensor, *layers: str, present: Present = None) -> Tensor: ...
+
+    def get_parameter(self, name: str) -> nn.Parameter: ...
+
+    def get_submodule(self, name: str) -> nn.Module: ...
+
+
+class Tokenizer(ABC):
+    """The part of a model that turns one kind of input into tokens. It is stored as its dataclass fields."""
+
+    backbone: Backbone | None = None
+
+    @property
+    @abstractmethod
+    def tokens(self) -> int:
+        """How many a case usually has."""
+
+    @abstractmethod
+    def layers(self, model: "Architecture") -> dict[str, Layer]: ...
+
+    @abstractmethod
+    def ungated(self, width: int) -> dict[str, tuple[int, ...]]: ...
+
+    @abstractmethod
+    def __call__(self, model: Parts, batch: Batch) -> tuple[Tensor, list[Tensor]]:
+        """The tokens, and the feature maps that led to them."""
+
+    @abstractmethod
+    def present(self, batch: Batch) -> list[Tensor]:
+        """For each of its modalities, which tokens each case has. Empty if none can be lacking."""
+
+    @abstractmethod
+    def traits(self, batch: Batch, maps: list[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """The numbers by which a case is compared with others: learned, fixed and ranged ones, or NaN."""
+
+    @property
+    def trait_counts(self) -> tuple[int, int]:
+        """Of the fixed and the ranged ones."""
+        return 0, 0
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {}
+
+    def pretrained(self, file: str | None) -> dict[str, Tensor]:
+        return {}
+
+    def maps(self, model: "Architecture") -> list[tuple[Shape, int]]:
+        """The grid and width of each feature map, from the finest."""
+        return []
+
+    def input_bytes(self, stored: Shape | None = None) -> tuple[int, int]:
+        """Of a case at the model's shape or a `stored` one: in a batch, and in the copies that are made."""
+        return 0, 0
+
+    def recipe(self, usual: tuple[float, int], frozen: bool) -> tuple[float, int]:
+        """The default learning rate and length, given the task's `usual` ones."""
+        return usual
+
+    @property
+    def learns_convolutions(self) -> bool:
+        return False
+
+
+class Head(ABC):
+    """The part of a model that turns tokens into logits, as cases × questions × any further axes."""
+
+    scoring_bytes = 0  # that judging a case takes
+
+    @abstractmethod
+    def layers(self, model: "Architecture") -> dict[str, Layer]: ...
+
+    @property
+    @abstractmethod
+    def ungated(self) -> dict[str, tuple[int, ...]]: ...
+
+    @abstractmethod
+    def __call__(self, model: Parts, tokens: Tensor, pooled: Tensor, maps: list[Tensor]) -> Tensor: ...
+
+    @property
+    def has_teacher(self) -> bool:
+        return False
+
+    def coverage(self, model: "Architecture", members: Tensor, positions: int) -> Tensor:
+        """How much of each of a layer's positions is in a class, as cases × positions × 1."""
+        return members.float()[:, None, None].expand(-1, positions, 1)
 
 
 @dataclass(frozen=True)
 class Architecture:
-    task: str  # classify, segment or pretrain
-    size: int
-    channels: int  # 0 without images
+    task: Head
+    tokenizers: dict[str, Tokenizer]  # by kind of input
     stem_width: int
     token_width: int
     depth: int  # the most GMLP-attention blocks that the model can have
     groups: dict[str, list[int]] = dataclasses.field(default_factory=dict)  # ids, in tensor order
-    backbone: Backbone | None = None
-    rows: RowShape | None = None
-    prototypes: int = 0  # DINO's classes. With them comes a teacher.
     frozen: list[str] = dataclasses.field(default_factory=list)  # parts that neither learn nor evolve
 
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Architecture":
-        nested = {"backbone": Backbone, "rows": RowShape}
-        return cls(**saved | {key: kind(**saved[key]) for key, kind in nested.items() if saved.get(key)})
-
-    @cached_property
-    def sides(self) -> list[int]:
-        """The side of the feature map after each tokenizer stage."""
-        if self.backbone or not self.channels:
-            return self.backbone.sides if self.backbone else []
-        sides = [-(-self.size // 2)]
-        while sides[-1] > MAX_TOKEN_GRID:
-            sides.append(-(-sides[-1] // 2))
-        return sides
-
-    @cached_property
-    def widths(self) -> list[int]:
-        own = [min(self.stem_width * 2**stage, self.token_width) for stage in range(len(self.sides))]
-        return self.backbone.widths if self.backbone else own
-
     @property
-    def image_tokens(self) -> int:
-        return self.sides[-1] ** 2 if self.channels else 0
+    def backbone(self) -> Backbone | None:
+        return next((each.backbone for each in self.tokenizers.values() if each.backbone), None)
+
+    @cached_property
+    def maps(self) -> list[tuple[Shape, int]]:
+        return [stage for each in self.tokenizers.values() for stage in each.maps(self)]
 
     @cached_property
     def layers(self) -> dict[str, Layer]:
         """Every layer that the model can have, in the order in which it runs."""
-        widths, token, layers = self.widths, self.token_width, {}
-        for stage, (before, width, side) in enumerate(
-            zip([self.channels, *widths], widths, [] if self.backbone else self.sides, strict=False)
-        ):
-            down = Layer("tokenizer", before, width, width // 2, side**2, kernel=3, stride=2)
-            layers[f"down{stage}"] = down
-            layers[f"refine{stage}"] = dataclasses.replace(
-                down, inputs=width, stride=1, residual=True, follows=f"down{stage}"
-            )
-        row_tokens = self.rows.fields + self.rows.usual_words if self.rows else 0
-        if self.channels:
-            layers["projection"] = Layer("projection", widths[-1], token, token // 2, self.image_tokens)
-        if self.rows:
-            layers["row_projection"] = Layer("projection", token, token, token // 2, row_tokens)
-        tokens, projection = self.image_tokens + row_tokens, list(layers)[-1]
+        token, tokenizers = self.token_width, self.tokenizers.values()
+        layers = {name: layer for each in tokenizers for name, layer in each.layers(self).items()}
+        tokens, projection = sum(each.tokens for each in tokenizers), list(layers)[-1]
         for block in range(self.depth):
             for kind, group_size in (("gmlp", token // 2), ("attention", min(token // 4, 64))):
                 follows = f"{kind}{block - 1}" if block else projection
                 layers[f"{kind}{block}"] = Layer(
                     kind, token, token, group_size, tokens, residual=True, follows=follows
                 )
-        if self.task == "pretrain":
-            return layers | {"projector": Layer("head", token, EMBEDDING, token, 1)}
-        if self.task == "classify":
-            return layers | {"head": Layer("head", token, 1, token // 4, 1)}
-        for stage in reversed(range(len(widths))):
-            inputs = token if stage == len(widths) - 1 else widths[stage]
-            outputs = widths[max(stage - 1, 0)]
-            layers[f"up{stage}"] = Layer(
-                "decoder", inputs, outputs, -(-widths[stage] // 4), self.sides[stage] ** 2, kernel=3
-            )
-        # Each position at half resolution gives the logits of its 2×2 pixels.
-        return layers | {"head": Layer("head", widths[0], 4, widths[0] // 2, self.sides[0] ** 2)}
-
-    def count(self, layer: str) -> int:
-        return len(self.groups.get(layer, ()))
+        return layers | self.task.layers(self)
 
     @property
     def ungated(self) -> dict[str, tuple[int, ...]]:
         """The shapes of the tensors that belong to no layer."""
-        rows, token = self.rows, self.token_width
-        shapes = {
-            "position": (self.image_tokens, token),
-            "symbols": (rows.symbols if rows else 0, token),
-            "slots": (rows.fields + rows.words if rows else 0, token),
-            "prototypes": (self.prototypes, EMBEDDING),
-            "bias": (int(self.task != "pretrain"),),
-        }
-        return {name: shape for name, shape in shapes.items() if shape[0]}
+        own = (each.ungated(self.token_width) for each in self.tokenizers.values())
+        return {name: shape for shapes in (*own, self.task.ungated) for name, shape in shapes.items()}
+
+    def count(self, layer: str) -> int:
+        return len(self.groups.get(layer, ()))
 
     @property
     def _part_flops(self) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """A pretrained timm network as the tokenizer. Only `pretrained_weights` may reach the network."""
 
 import tempfile
+from collections.abc import Sequence
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -8,32 +9,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pnpscale.errors import UserError
-from pnpscale.model.architecture import Architecture, Backbone
-from pnpscale.storage import locate
+from pnpscale.model.architecture import Backbone, Shape
+from pnpscale.system.errors import UserError
+from pnpscale.system.storage import locate
 
 
 @cache
-def describe(name: str, size: int, channels: int) -> Backbone:
+def describe(name: str, shape: tuple[int, ...], channels: int) -> Backbone:
     from torch.utils.flop_counter import FlopCounterMode  # imports triton
 
     try:
-        network = build(name, size, channels)
+        network = build(name, shape, channels)
         with FlopCounterMode(display=False) as counter:
-            maps = feature_maps(network, torch.zeros(1, size, size, channels))
+            maps = feature_maps(network, torch.zeros(1, *shape, channels))
     except (RuntimeError, AssertionError, TypeError) as error:
-        raise UserError(f"model.backbone={name} cannot make tokens of {size} px images: {error}") from None
-    sides, widths = ([each.shape[axis] for each in maps] for axis in (1, 3))
+        raise UserError(f"model.backbone={name} cannot make tokens of {shape} px images: {error}") from None
+    grids, widths = [list(each.shape[1:-1]) for each in maps], [each.shape[-1] for each in maps]
     mean, std = (
         list(values) if len(values) == channels else [sum(values) / len(values)] * channels
         for values in (_settings(name).mean, _settings(name).std)
     )
     parameters = sum(map(torch.numel, network.parameters()))
-    return Backbone(name, sides, widths, mean, std, parameters, counter.get_total_flops())
+    return Backbone(name, grids, widths, mean, std, parameters, counter.get_total_flops())
 
 
-def build(name: str, size: int, channels: int, **loading: Any) -> nn.Module:
-    fixed = {"img_size": size} if _settings(name).fixed_input_size else {}
+def build(name: str, shape: Sequence[int], channels: int, **loading: Any) -> nn.Module:
+    fixed = {"img_size": tuple(shape)} if _settings(name).fixed_input_size else {}
     network = _timm().create_model(name, features_only=True, in_chans=channels, **fixed, **loading)
     # As parameters that never learn, BatchNorm's statistics travel in snapshots like all else.
     for module in network.modules():
@@ -55,17 +56,15 @@ def feature_maps(network: nn.Module, images: Tensor) -> list[Tensor]:
     return [each if channels_last else each.permute(0, 2, 3, 1) for each in maps]
 
 
-def pretrained_weights(model: Architecture, file: str | None) -> dict[str, Tensor]:
+def pretrained_weights(name: str, shape: Shape, channels: int, file: str | None) -> dict[str, Tensor]:
     """From the file, or else from the Hugging Face hub or its cache."""
-    assert model.backbone
-    name, size, channels = model.backbone.name, model.size, model.channels
     with tempfile.NamedTemporaryFile(suffix=locate(file).suffix if file else "") as copy:
         if file:
             copy.write(locate(file).read_bytes())
             copy.flush()
         try:
             overlay = {"file": copy.name} if file else None
-            network = build(name, size, channels, pretrained=True, pretrained_cfg_overlay=overlay)
+            network = build(name, shape, channels, pretrained=True, pretrained_cfg_overlay=overlay)
         except Exception as error:  # the hub's, the unpickler's and safetensors' errors share no class
             cause = str(error).strip().partition("\n")[0]
             advice = "Is it that network's file?" if file else "Offline, give model.backbone_file=."

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from pnpscale.model.architecture import Architecture
-from pnpscale.model.traits import LOOK_TRAITS, column_traits
 
 CASES = 1024  # the most that are taken from a split
 QUANTILE, FOLDS = 0.99, 5  # of held-out distances, from which a limit is set
@@ -21,10 +20,13 @@ class Familiarity:
     @classmethod
     def fit(cls, architecture: Architecture, training: Tensor, held_out: Tensor) -> "Familiarity":
         """Both hold a row of traits per case."""
-        split = training.shape[1] - column_traits(architecture)
+        fixed, ranged = map(
+            sum, zip(*(each.trait_counts for each in architecture.tokenizers.values()), strict=True)
+        )
+        split = training.shape[1] - ranged
         centre, whitenings = training[:, :split].nanmean(0).nan_to_num(), []
         # Among all traits the tokenizer's count for little, so they also get a distance of their own.
-        for count in (split - LOOK_TRAITS, split) if architecture.channels else (split,):
+        for count in (split - fixed, split) if fixed else (split,):
             whitening = _whitening(training[:, :count])
             distances = _distances(held_out[:, :count], centre[:count], whitening)
             limit = _limit(torch.cat([distances, *_out_of_fold(training[:, :count])]))

@@ -1,12 +1,12 @@
 """Estimates of the memory that each kind of pass takes on one rank."""
 
-from pnpscale.model.architecture import Architecture, Layer
+import math
+
+from pnpscale.model.architecture import Architecture, Layer, Shape
 
 GIB = 2**30
 BACKBONE_FLOPS_PER_VALUE = 400  # about that of ResNet-50
 LARGEST_BUCKET = 2**24  # DeepSpeed's default allocates 2 GB, whatever the model's size
-HISTOGRAM_BYTES = 2**19  # of a mask's scores
-PIXEL_BYTES, CHANNEL_BYTES = 32, 16  # of the copies and indexes that augmenting, or judging a mask, makes
 
 
 def memory_per_rank(
@@ -16,9 +16,9 @@ def memory_per_rank(
     samples: int,
     value_bytes: int,
     recompute: bool,
-    side: int,
+    stored: Shape,
 ) -> dict[str, float]:
-    """Bytes by use, for `samples` passing through the model together, cut from images of that `side`.
+    """Bytes by use, for `samples` passing through the model together, cut from cases of a `stored` shape.
 
     Other passes take fewer samples at once, but at least one.
     """
@@ -32,12 +32,14 @@ def memory_per_rank(
         "gradients": value_bytes * (parameters / ranks + largest if stage >= 2 else parameters) + 12 * bucket,
         # fp32 weights, gradients and two moments, and what Muon makes of them.
         "optimizer": (24 + value_bytes) * parameters / ranks + 4 * largest,
-        **({"teacher": 4 * parameters} if architecture.prototypes else {}),
+        **({"teacher": 4 * parameters} if architecture.task.has_teacher else {}),
         "activations": max(
             samples * training_bytes(architecture, value_bytes, recompute),
-            utility_bytes(architecture, recompute) + scoring_bytes(architecture, side),
+            utility_bytes(architecture, recompute) + scoring_bytes(architecture, stored),
         ),
-        "batches": 2 * samples * side**2 * (architecture.channels + 1),
+        "batches": 2
+        * samples
+        * sum(each.input_bytes(stored)[0] for each in architecture.tokenizers.values()),
     }
 
 
@@ -49,7 +51,7 @@ def bucket_elements(architecture: Architecture) -> int:
 def training_bytes(architecture: Architecture, value_bytes: int, recompute: bool) -> int:
     """Per sample: what is saved, the gradients of the largest layer, and the input."""
     values = saved_values(architecture, recompute) + max(_saved_by_layer(architecture))
-    return value_bytes * values + _input_bytes(architecture, architecture.size)
+    return value_bytes * values + _input_bytes(architecture)
 
 
 def utility_bytes(architecture: Architecture, recompute: bool) -> int:
@@ -57,16 +59,13 @@ def utility_bytes(architecture: Architecture, recompute: bool) -> int:
     return training_bytes(architecture, 4, recompute) + 4 * max(_saved_by_layer(architecture))
 
 
-def scoring_bytes(architecture: Architecture, side: int) -> int:
-    """Per sample of that side, in fp32 and without gradients: one layer at work, and the skip connections."""
-    maps = sum(side**2 * width for side, width in zip(architecture.sides, architecture.widths, strict=True))
-    inside_backbone = 4 * maps if architecture.backbone else 0
-    counts = HISTOGRAM_BYTES if architecture.task == "segment" else 0
-    return (
-        counts
-        + 4 * (2 * max(_saved_by_layer(architecture)) + maps + inside_backbone)
-        + _input_bytes(architecture, side)
+def scoring_bytes(architecture: Architecture, stored: Shape) -> int:
+    """Per sample of that shape, in fp32 and without gradients: one layer at work, and the skips."""
+    maps = sum(math.prod(grid) * width for grid, width in architecture.maps) * (
+        5 if architecture.backbone else 1
     )
+    values = 2 * max(_saved_by_layer(architecture)) + maps
+    return architecture.task.scoring_bytes + 4 * values + _input_bytes(architecture, stored)
 
 
 def saved_values(architecture: Architecture, recompute: bool = False) -> int:
@@ -82,8 +81,8 @@ def saved_values(architecture: Architecture, recompute: bool = False) -> int:
     return own
 
 
-def _input_bytes(architecture: Architecture, side: int) -> int:
-    return side**2 * (PIXEL_BYTES + CHANNEL_BYTES * architecture.channels)
+def _input_bytes(architecture: Architecture, stored: Shape | None = None) -> int:
+    return sum(each.input_bytes(stored)[1] for each in architecture.tokenizers.values())
 
 
 def _saved_by_layer(architecture: Architecture) -> list[int]:

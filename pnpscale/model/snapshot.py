@@ -22,7 +22,7 @@ class Snapshot:
 
 def roles(architecture: Architecture) -> tuple[str, ...]:
     """What a snapshot holds for each parameter."""
-    return ("value", *MOMENTS, "teacher") if architecture.prototypes else ("value", *MOMENTS)
+    return ("value", *MOMENTS, "teacher") if architecture.task.has_teacher else ("value", *MOMENTS)
 
 
 def first_snapshot(
@@ -36,6 +36,10 @@ def first_snapshot(
             return torch.zeros(shapes[name])
         if given and name in given:
             return given[name]
-        return torch.tensor([bias]) if name == "bias" else initial_value(name, shapes[name], seed)
+        return (
+            torch.full(shapes[name], float(bias))
+            if name == "bias"
+            else initial_value(name, shapes[name], seed)
+        )
 
     return Snapshot(architecture, 0, read)

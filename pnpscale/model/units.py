@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pnpscale.model.architecture import Layer
+from pnpscale.model.architecture import Layer, Present
 
-Present = Tensor | None  # samples × positions, or × 1: False for padding and for a lacking image
 # Sees a unit's features before normalisation and after activation, and returns the latter or a stand-in.
 Probe = Callable[[Tensor, Tensor, Present], Tensor]
 HIDDEN = -1e4  # a score that softmax makes 0. Infinity would give NaN for a case without any token.

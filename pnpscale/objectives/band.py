@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from pnpscale import ranks
 from pnpscale.config.train import TrainConfig
-from pnpscale.data.dataset import Label
-from pnpscale.objectives.supervised import Supervised
+from pnpscale.decode.labels import Label
+from pnpscale.objectives.supervised import Losses, Supervised
+from pnpscale.system import ranks
 
 SOFTNESS = 0.5  # in logits, of the steps that stand in for the band's edges
 ASCENT = 0.05  # a multiplier's change per step and unit of excess error
@@ -18,10 +18,15 @@ class BandLoss(Supervised):
     """Each limit has a Lagrange multiplier, which rises while the error over all ranks is above it."""
 
     def __init__(
-        self, config: TrainConfig, prior_shift: float, shares: list[float], state: dict[str, list[float]]
+        self,
+        losses: Losses,
+        config: TrainConfig,
+        prior_shift: float,
+        shares: list[float],
+        state: dict[str, list[float]],
     ) -> None:
         """`shares` are the parts of a batch that hold not-P and P."""
-        super().__init__(prior_shift, config.loss.regions)
+        super().__init__(losses, prior_shift, config.loss.regions)
         self._mass, band, device = config.loss.band_mass, config.band, ranks.device()
         self._upper, self._lower = math.log(1 / band.alpha - 1), -math.log(1 / band.beta - 1)
         self._limits = torch.tensor(band.limits, device=device)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from pnpscale import ranks
-from pnpscale.data.order import share
+from pnpscale.data.order import nth_part
+from pnpscale.system import ranks
 
 DIRECTIONS, KNOTS, LAST_KNOT = 256, 17, 3.0
 
@@ -17,7 +17,7 @@ def over_all_ranks(term: Callable[[Tensor], Tensor], own: Tensor, batch_size: in
     whole = own
     if ranks.count() > 1:
         slots, others = (
-            share(batch_size, ranks.rank(), ranks.count()),
+            nth_part(batch_size, ranks.rank(), ranks.count()),
             own.new_zeros(batch_size, *own.shape[1:]),
         )
         others[slots] = own.detach()

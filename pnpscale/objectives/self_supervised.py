@@ -6,13 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pnpscale import ranks
 from pnpscale.config.pretrain import VIEWS, SslConfig
 from pnpscale.data.batches import Batch
 from pnpscale.objectives.objective import Network, Objective
 from pnpscale.objectives.repulsion import koleo, over_all_ranks, sigreg
+from pnpscale.system import ranks
 
 STUDENT_TEMPERATURE, CENTRE_MOMENTUM = 0.1, 0.9
+CROPS = "small "  # before the names of the small views in a batch
 
 
 class SelfSupervised(Objective):
@@ -101,7 +102,10 @@ class Sigreg(SelfSupervised):
 def outputs_by_view(network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
     """Logits and features as cases × views × width, with the crops last."""
     passes = [{name: tensor.flatten(0, 1) for name, tensor in without_crops(batch).items()}]
-    passes += [{"images": batch["crops"].flatten(0, 1)}] if "crops" in batch else []
+    crops = {
+        name.removeprefix(CROPS): each.flatten(0, 1) for name, each in batch.items() if name.startswith(CROPS)
+    }
+    passes += [crops] if crops else []
     outputs, cases = [network(each) for each in passes], len(next(iter(batch.values())))
     logits, features = (
         torch.cat([each[at].float().unflatten(0, (cases, -1)) for each in outputs], 1) for at in (0, 1)
@@ -110,4 +114,4 @@ def outputs_by_view(network: Network, batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 def without_crops(batch: Batch) -> Batch:
-    return {name: tensor for name, tensor in batch.items() if name != "crops"}
+    return {name: tensor for name, tensor in batch.items() if not name.startswith(CROPS)}

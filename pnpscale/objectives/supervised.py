@@ -1,27 +1,31 @@
 """Classification and segmentation losses. Each is per sample, so ranks can share one denominator."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from pnpscale.data.batches import Batch
-from pnpscale.data.dataset import Label
+from pnpscale.decode.labels import Label
+from pnpscale.model.operator import QUESTION
 from pnpscale.objectives.objective import Network, Objective
 
+Losses = Callable[[Tensor, Tensor], Tensor]  # logits and their `Label` values, to a loss per case
 MARGIN = 0.5  # the cosine from the middle at which the regions of P and not-P begin
 
 
 class Supervised(Objective):
-    def __init__(self, prior_shift: float = 0.0, regions: float = 0.0) -> None:
+    def __init__(self, losses: Losses, prior_shift: float = 0.0, regions: float = 0.0) -> None:
         """`prior_shift` is how far repeating a rare class has moved the log-odds of P in training.
 
         The loss allows for it, so the model's probabilities fit the data as it came.
         """
-        self._prior_shift, self._regions = prior_shift, regions
+        self._losses, self._prior_shift, self._regions = losses, prior_shift, regions
 
     def loss(self, student: Network, batch: Batch, teacher: Network | None = None) -> Tensor:
         outputs = student(batch)
-        loss = self.losses(outputs.logits, batch["labels"]).sum()
+        loss = self.losses(outputs.logits[:, QUESTION], batch["labels"]).sum()
         if self._regions:
             return loss + self._regions * region_losses(outputs.features, batch["labels"]).sum()
         return loss
@@ -29,7 +33,7 @@ class Supervised(Objective):
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self._prior_shift:
             logits = logits.float() + self._prior_shift * (labels != Label.AMBIGUOUS)
-        return sample_losses(logits, labels)
+        return self._losses(logits, labels)
 
 
 def region_losses(features: Tensor, labels: Tensor) -> Tensor:
@@ -44,18 +48,24 @@ def region_losses(features: Tensor, labels: Tensor) -> Tensor:
     return short.square()
 
 
-def sample_losses(logits: Tensor, labels: Tensor) -> Tensor:
-    """`labels` holds a `Label` for each logit. Ambiguous ones are drawn to 0.5."""
-    logits = logits.float()
+def entropies(logits: Tensor, labels: Tensor) -> Tensor:
+    """One for each logit. Ambiguous ones are drawn to 0.5."""
     counted = (labels != Label.IGNORE).float()
-    targets = (labels == Label.P) + 0.5 * (labels == Label.AMBIGUOUS)
-    entropy = functional.binary_cross_entropy_with_logits(logits, targets, counted, reduction="none")
-    if logits.ndim == 1:
-        return entropy
-    pixels = counted.sum((1, 2)).clamp_min(1)
+    return functional.binary_cross_entropy_with_logits(
+        logits.float(), _targets(labels), counted, reduction="none"
+    )
+
+
+def mask_losses(logits: Tensor, labels: Tensor) -> Tensor:
+    logits, labels = logits.float().flatten(1), labels.flatten(1)
+    counted, targets = (labels != Label.IGNORE).float(), _targets(labels)
+    entropy, pixels = entropies(logits, labels), counted.sum(1).clamp_min(1)
     probabilities = logits.sigmoid() * counted
     # Dice weighs a small lesion like a large one. The smoothing gives an empty mask a finite gradient.
     smoothing = 0.001 * pixels
-    overlap = 2 * (probabilities * targets).sum((1, 2)) + smoothing
-    dice = overlap / ((probabilities + targets).sum((1, 2)) + smoothing)
-    return entropy.sum((1, 2)) / pixels + 1 - dice
+    overlap = 2 * (probabilities * targets).sum(1) + smoothing
+    return entropy.sum(1) / pixels + 1 - overlap / ((probabilities + targets).sum(1) + smoothing)
+
+
+def _targets(labels: Tensor) -> Tensor:
+    return (labels == Label.P) + 0.5 * (labels == Label.AMBIGUOUS)

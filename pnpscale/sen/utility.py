@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from pnpscale import ranks
 from pnpscale.data.batches import Batch
-from pnpscale.data.dataset import Label
+from pnpscale.decode.labels import Label
+from pnpscale.model.architecture import Present
 from pnpscale.model.operator import Operator
-from pnpscale.model.units import GatedUnit, Present, Probe
+from pnpscale.model.units import GatedUnit, Probe
 from pnpscale.objectives.objective import Network
-from pnpscale.objectives.supervised import Supervised
+from pnpscale.system import ranks
 
 ACTIVE_ABOVE = 0.01  # of the layer's strongest gated output
 IMPLIES_P_ABOVE = 1.2  # times its response to the background
@@ -38,16 +37,22 @@ def measure_utilities(
     model: Operator,
     batches: Iterable[Batch],
     lambda_bg: float,
-    loss: Callable[[Network, Batch], Tensor] = Supervised().loss,  # noqa: B008 - it has no state
+    loss: Callable[[Network, Batch], Tensor],
 ) -> dict[str, Utilities]:
     """Of the layers that are not frozen. Cases without labels count as background."""
     sums: dict[str, Tensor] = {}
     gates: dict[str, Tensor] = {}
-    anchor = torch.zeros((), device=model.device, requires_grad=True)
+    anchor, architecture = torch.zeros((), device=model.device, requires_grad=True), model.architecture
 
     def add(name: str, present: Present, expanded: Tensor, hidden: Tensor, gradient: Tensor) -> None:
         labels = batch.get("labels", gradient.new_full(gradient.shape[:1], Label.NOT_P))
-        sums[name] += _sums(model.units[name], expanded, hidden, present, gates[name], gradient, labels)
+        positions = hidden.numel() // hidden.shape[-1] // len(labels)
+        shares = [
+            architecture.task.coverage(architecture, labels == label, positions)
+            * (1 if present is None else present[..., None])
+            for label in (Label.P, Label.NOT_P)
+        ]
+        sums[name] += _sums(model.units[name], expanded, hidden, gates[name], gradient, *shares)
 
     def watch(name: str, expanded: Tensor, hidden: Tensor, present: Present) -> Tensor:
         if name not in gates:  # ZeRO-3 has a gate only while its layer runs
@@ -108,21 +113,17 @@ def _sums(
     unit: GatedUnit,
     expanded: Tensor,
     hidden: Tensor,
-    present: Present,
     gate: Tensor,
     gradient: Tensor,
-    labels: Tensor,
+    foreground: Tensor,
+    background: Tensor,
 ) -> Tensor:
     """Eight rows of sums over the batch, with a column per group; `_utilities` names them."""
-    shape = len(labels), -1, unit.groups, unit.layer.group_size
+    shape = len(foreground), -1, unit.groups, unit.layer.group_size
     # Normalising each image would nearly equalise |A|, so a convolution is measured before that.
     activation = (expanded if unit.layer.kernel else hidden).float().reshape(shape)
     hidden, gradient = hidden.float().reshape(shape), gradient.float().reshape(shape)
     magnitude = activation.abs().mean(3)
-    foreground, background = (
-        _coverage(labels == label, magnitude.shape[1]) * (1 if present is None else present[..., None])
-        for label in (Label.P, Label.NOT_P)
-    )
     counted = foreground + background
     by_feature = (hidden * gradient).sum(1)
     gate_gradient = by_feature.sum(2)
@@ -139,13 +140,6 @@ def _sums(
         by_feature.square().sum(2) if lone else gate_gradient.square(),
     ]
     return torch.stack(torch.broadcast_tensors(*rows)).double().sum(1)
-
-
-def _coverage(members: Tensor, positions: int) -> Tensor:
-    """How much of each position is in the class, as samples × positions × 1."""
-    if members.ndim == 1:
-        return members.float()[:, None, None].expand(-1, positions, 1)
-    return functional.adaptive_avg_pool2d(members.float(), round(positions**0.5)).flatten(1)[..., None]
 
 
 def _utilities(sums: np.ndarray, lambda_bg: float) -> Utilities:

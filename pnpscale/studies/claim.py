@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from pnpscale.config.study import StudySettings
-from pnpscale.job import Job
+from pnpscale.run.job import Job
 from pnpscale.studies import statistics
 from pnpscale.studies.trials import Trial, error_name
 
 RATE_STEP, MOST_RATE_STEPS = 3, 3  # rates are tried a factor of 3 apart, up to 27 from the baseline's
-SHARES = (0.5, 0.25)
+DATA_ARM = "data0.5"
 
 Changes = dict[str, Any]
 
@@ -109,7 +109,7 @@ class Claim:
         for style in ("grown", "fixed"):
             arms |= {f"{style}{k}": self._rung(style, k) | rates[f"fixed{k}"] for k in self.ladder}
         share = self.base.config.data.train_fraction
-        arms |= {f"data{part:g}": {"data.train_fraction": share * part} for part in SHARES}
+        arms[DATA_ARM] = {"data.train_fraction": share / 2}
         self.arms = {}
         for arm, changes in arms.items():
             self.arms[arm] = [self._trial(arm, seed, changes) for seed in self.seeds]
@@ -146,7 +146,7 @@ class Claim:
         contrasts = {
             "capacity": ("tuned", larger),
             "optimization": ("baseline", ["tuned", "longer"]),
-            "data": (f"data{SHARES[0]:g}", ["baseline"]),
+            "data": (DATA_ARM, ["baseline"]),
         }
         effects, levers = {}, {}
         for lever, (reference, candidates) in contrasts.items():

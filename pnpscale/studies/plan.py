@@ -6,14 +6,14 @@ import time
 from upath import UPath
 
 from pnpscale.config.study import StudyConfig
-from pnpscale.data.dataset import Label
-from pnpscale.errors import UserError
-from pnpscale.job import Job, checked_job, run_folder
-from pnpscale.record import claim_folder, earlier_record
+from pnpscale.decode.labels import Label
+from pnpscale.run.job import Job, checked_job, run_folder
+from pnpscale.run.saved_settings import claim_folder, earlier_settings
 from pnpscale.studies.claim import Claim
 from pnpscale.studies.planted import pack_planted
 from pnpscale.studies.search import Search, space_of
 from pnpscale.studies.trials import changed
+from pnpscale.system.errors import UserError
 
 RECORD = "study.yaml"
 PLANNED_SHARE = 0.8  # of the budget; estimates are rough, and tuning may add trials
@@ -32,7 +32,7 @@ def baseline(config: StudyConfig, folder: UPath | None = None) -> Job:
         if not (folder / "phantoms" / "dataset.json").exists():
             pack_planted(folder / "phantoms", config.study.planted, config.seed)
     if not own.train.steps and (folder / RECORD).exists() and (folder / "trials").exists():
-        own.train.steps = earlier_record(folder / RECORD)["train.steps"]
+        own.train.steps = earlier_settings(folder / RECORD)["train.steps"]
     job = checked_job(own, folder / RECORD, time.time())
     job.config.data.path = str(job.dataset.root)
     if config.study.kind == "claim" and sum(job.dataset.splits["test"].labels[: Label.IGNORE]) < 2:

@@ -11,11 +11,11 @@ from pnpscale.config.cli import parse
 from pnpscale.config.schema import settings as leaves
 from pnpscale.config.study import StudySettings
 from pnpscale.config.train import TrainConfig
-from pnpscale.errors import UserError
-from pnpscale.job import Job
-from pnpscale.journal import Follower
-from pnpscale.storage import write_json, write_whole
+from pnpscale.run.job import Job
 from pnpscale.studies.trials import Trial, changed
+from pnpscale.system.errors import UserError
+from pnpscale.system.journal import Follower
+from pnpscale.system.storage import write_json, write_whole
 
 RUNGS = (20, 40, 80)  # where ASHA compares trials, in percent of a run
 

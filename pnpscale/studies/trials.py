@@ -8,17 +8,18 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from upath import UPath
 
 from pnpscale.config.schema import assign, settings
 from pnpscale.config.train import TrainConfig
-from pnpscale.job import Job, prepare
-from pnpscale.journal import Follower
+from pnpscale.run.job import Job, prepare
 from pnpscale.sen.budget import largest_architecture
-from pnpscale.storage import write_csv, write_whole
+from pnpscale.system.journal import Follower
+from pnpscale.system.storage import write_csv, write_whole
+from pnpscale.tasks.base import Answering
 
 GROWTH = 1.7  # the usual cost of a run that grows, over that of its first model
 STEP_SECONDS, RUN_SECONDS = 0.012, 2.0  # DeepSpeed's own, and that of the final evaluation
@@ -35,7 +36,7 @@ def changed(config: TrainConfig, changes: Mapping[str, Any]) -> TrainConfig:
 
 
 def error_name(job: Job) -> str:
-    return "1 − Dice" if job.task == "segment" else "Brier score"
+    return cast(Answering, job.task).error_name
 
 
 @dataclass(frozen=True)

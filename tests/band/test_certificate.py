@@ -7,7 +7,7 @@ from scipy import stats
 from pnpscale.band import cases_needed, certify
 from pnpscale.band.certificate import certify_classes, class_scores, is_below
 from pnpscale.config.band import BandConfig
-from pnpscale.report.words import guarantee
+from pnpscale.evaluation.wording import guarantee
 
 
 def two_classes(negatives, positives):

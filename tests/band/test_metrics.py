@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from pnpscale.band import Band
-from pnpscale.band.metrics import Tally, auc_estimate, contradicted, decision_estimates, share
+from pnpscale.band.metrics import Tally, auc_estimate, contradicted, decision_estimates, proportion
 
 BAND = Band(0.2, 0.7, 0.05, 0.1, True, 99, 99)
 
@@ -33,7 +33,7 @@ def test_the_figures():
 @pytest.mark.parametrize("copies", [1, 7])
 def test_an_interval_is_the_exact_one_and_copies_do_not_narrow_it(hits, copies):
     groups = np.arange(40).repeat(copies)
-    estimate = share(groups < hits, np.ones(len(groups)), groups)
+    estimate = proportion(groups < hits, np.ones(len(groups)), groups)
     assert estimate[1:] == pytest.approx(tuple(stats.binomtest(hits, 40).proportion_ci()))
 
 

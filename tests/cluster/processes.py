@@ -16,7 +16,7 @@ import psutil
 from pnpscale.cluster import reaper
 from pnpscale.cluster.local import private_environment
 from pnpscale.engine.checkpoints import complete
-from pnpscale.journal import Follower
+from pnpscale.system.journal import Follower
 
 ROOT = Path(__file__).parents[2]
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import pnpscale
-from pnpscale.storage import locate
+from pnpscale.system.storage import locate
 from tests.cluster.processes import RAY, ROOT, Cluster, last_checkpoint, last_step
 from tests.harness import EAGER, SMALL, edits_made, lines, losses
 from tests.s3 import s3_server

@@ -13,7 +13,7 @@ import pytest
 
 from pnpscale.cluster.local import private_environment
 from pnpscale.engine.checkpoints import complete
-from pnpscale.storage import locate
+from pnpscale.system.storage import locate
 from tests.cluster.processes import Program, last_checkpoint, last_step, train
 from tests.harness import EAGER, SMALL, edits_made, lines, losses, summary
 

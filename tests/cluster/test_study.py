@@ -9,8 +9,8 @@ import pytest
 
 from pnpscale.config.cli import parse
 from pnpscale.config.train import TrainConfig
-from pnpscale.s3 import ATTEMPTS
-from pnpscale.storage import locate
+from pnpscale.system.s3 import ATTEMPTS
+from pnpscale.system.storage import locate
 from tests.cluster.processes import Program
 from tests.s3 import s3_server
 

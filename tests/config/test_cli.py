@@ -1,12 +1,17 @@
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import yaml
 
-from pnpscale.config.cli import parse
+import pnpscale
+from pnpscale.config.cli import parse, run_command
 from pnpscale.config.pack import PackConfig
+from pnpscale.config.pretrain import PretrainConfig
 from pnpscale.config.train import TrainConfig
-from pnpscale.errors import UserError
+from pnpscale.system.errors import UserError
 
 
 @pytest.mark.parametrize(
@@ -37,7 +42,7 @@ def test_presets_and_keys_combine():
 
 
 @pytest.mark.parametrize(
-    "text", ["my scans (2), été", r"person\d+_[a-z]+|(?:A-)?IM", "a=b", "${HOME}", "007", "s3://b/k?x"]
+    "text", ["my scans (2), été", r"person\d+_[a-z]+|(?:A-)?IM", "a=b", "it's $5\\", "007", "s3://b/k?x"]
 )
 def test_text_stays_as_typed(text):
     config = parse("pack", PackConfig, [f"source={text}", "out=o", "positive=[2, 03,no tumor]"])
@@ -83,3 +88,57 @@ def test_null_unsets_a_key_unless_it_is_quoted():
     assert (config.wandb.project, config.run.dir, config.wandb.group) == (None, None, "null")
     with pytest.raises(UserError, match="out needs a value"):
         parse("pack", PackConfig, ["source=a", "out=null"])
+
+
+def test_hydras_prefixes_interpolation_and_a_users_own_preset(tmp_path, monkeypatch):
+    (tmp_path / "preset").mkdir()
+    (tmp_path / "preset/mine.yaml").write_text("# @package _global_\nworkers: 3\n")
+    monkeypatch.setenv("SITE", "north wing")
+    keys = [
+        "preset=mine",
+        "+seed=4",
+        "++train.steps=${seed}",
+        "run.dir=runs/${oc.env:SITE} (${seed})",
+        r"init=\${x}",
+    ]
+    config = parse("train", TrainConfig, keys, tmp_path)
+    assert (config.workers, config.train.steps, config.run.dir, config.init) == (
+        3,
+        4,
+        "runs/north wing (4)",
+        "${x}",
+    )
+
+
+def test_a_sweep_gives_each_job_its_own_folder(monkeypatch, capsys):
+    seen = []
+    monkeypatch.setattr(
+        sys,
+        "argv",
+        ["", "-m", "seed=range(2)", "sen=fixed,gradient", "run.dir=my runs (1)", "sen.kinds=[gmlp,head]"],
+    )
+    run_command("train", TrainConfig, seen.append)
+    assert [(each.seed, each.sen.rule) for each in seen] == [
+        (0, "none"),
+        (0, "payoff"),
+        (1, "none"),
+        (1, "payoff"),
+    ]
+    assert [each.run.dir for each in seen] == [f"my runs (1)/{number}" for number in range(4)]
+    assert seen[0].sen.kinds == ["gmlp", "head"]
+    capsys.readouterr()
+    monkeypatch.setattr(sys, "argv", ["", "seed=7", "--cfg", "job", "workers=2"])
+    run_command("train", TrainConfig, seen.append)
+    assert (yaml.safe_load(capsys.readouterr().out)["seed"], len(seen)) == (7, 4)
+
+
+def test_pretrain_has_no_band():
+    with pytest.raises(UserError, match="Unknown key"):
+        parse("pretrain", PretrainConfig, ["band.epsilon=0.1"])
+
+
+def test_the_package_lists_its_commands(capsys):
+    runpy.run_module("pnpscale")
+    shown = capsys.readouterr().out
+    assert pnpscale.__version__ in shown
+    assert all(f"  {file.stem} " in shown for file in Path(pnpscale.__file__).parent.glob("[!_]*.py"))

@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 
 from pnpscale.config.pack import PackConfig
-from pnpscale.data.packing import pack
 from pnpscale.data.writer import Sample, write_dataset
-from pnpscale.storage import locate
+from pnpscale.packing.pack import pack
+from pnpscale.system.storage import locate
 
 
 def picture(seed: int, side: int = 32) -> np.ndarray:

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from pnpscale.data.dataset import Label
 from pnpscale.data.phantoms import TARGETS, bayes_scores, generate
+from pnpscale.decode.labels import Label
 
 
 @pytest.fixture(scope="module")

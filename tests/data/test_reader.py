@@ -3,13 +3,14 @@ import pytest
 
 from pnpscale.data import reader as reading
 from pnpscale.data.dataset import Dataset
-from pnpscale.data.order import RUN, share, training_samples
-from pnpscale.data.reader import SplitReader, check_shards
+from pnpscale.data.order import RUN, nth_part, training_samples
+from pnpscale.data.reader import check_shards
 from pnpscale.data.subset import Subset
 from pnpscale.data.writer import Sample, write_dataset
-from pnpscale.errors import UserError
-from pnpscale.storage import locate
+from pnpscale.system.errors import UserError
+from pnpscale.system.storage import locate
 from tests.data.examples import numbered_dataset, numbers
+from tests.harness import reader_of
 
 
 @pytest.mark.parametrize(("count", "batch"), [(1, 4), (5, 8), (64, 16), (333, 7), (1000, 64)])
@@ -25,11 +26,11 @@ def test_each_epoch_has_every_sample_once(count, batch):
 def test_ranks_read_their_slots_from_any_number_of_shards(tmp_path, shard_bytes, ranks):
     dataset = numbered_dataset(tmp_path, 70, shard_bytes)
     for rank in range(ranks):
-        batches = [training_samples(70, 10, 0, step)[share(10, rank, ranks)] for step in range(9)]
+        batches = [training_samples(70, 10, 0, step)[nth_part(10, rank, ranks)] for step in range(9)]
         batches.append(np.empty(0, np.int64))
-        for samples, arrays in zip(batches, SplitReader(dataset, "train", True).stream(batches), strict=True):
-            assert numbers(arrays.inputs["images"]) == samples.tolist()
-            assert arrays.labels.tolist() == arrays.masks[:, 0, 1].tolist() == (samples % 2).tolist()
+        for samples, arrays in zip(batches, reader_of(dataset, "train", True).stream(batches), strict=True):
+            assert numbers(arrays["images"]) == samples.tolist()
+            assert arrays["labels"].tolist() == arrays["masks"][:, 0, 1].tolist() == (samples % 2).tolist()
 
 
 @pytest.fixture
@@ -67,27 +68,27 @@ def test_little_more_is_read_than_is_used_even_without_a_cache(
     rare, monkeypatch, reads, fraction, repeats, batch, ranks
 ):
     monkeypatch.setattr(reading, "CACHE_BYTES", 0)
-    subset = Subset(SplitReader(rare, "train", False), fraction, False, 0, repeats)
+    subset = Subset(reader_of(rare, "train", False), fraction, False, 0, repeats)
     stored = np.searchsorted(rare.index("train")["group"], subset.index["group"])
     steps = range(3, 3 + 2 * len(subset) // batch)
     batches = [
-        training_samples(len(subset), batch, 0, step)[share(batch, ranks - 1, ranks)] for step in steps
+        training_samples(len(subset), batch, 0, step)[nth_part(batch, ranks - 1, ranks)] for step in steps
     ]
     for samples, arrays in zip(batches, subset.stream(batches), strict=True):
-        assert numbers(arrays.inputs["images"]) == stored[samples].tolist()
+        assert numbers(arrays["images"]) == stored[samples].tolist()
     assert sum(reads) <= 1.25 * subset.index["record"]["size"][np.concatenate(batches)].sum()
 
 
 def test_neighbours_share_a_read_and_cached_samples_need_none(rare, reads):
-    reader = SplitReader(rare, "train", False)
+    reader = reader_of(rare, "train", False)
     for epoch in (range(500), range(500, 1000)):
         list(reader.stream(training_samples(4000, 8, 0, step) for step in epoch))
         assert len(reads) < 1.5 * 4000 / RUN
 
 
 def test_large_samples_are_read_singly(tmp_path, reads):
-    reader = SplitReader(numbered_dataset(tmp_path, 4, 2**30, side=512), "train", False)
-    assert numbers(reader.read(np.array([2])).inputs["images"]) == [2]
+    reader = reader_of(numbered_dataset(tmp_path, 4, 2**30, side=512), "train", False)
+    assert numbers(reader.read(np.array([2]))["images"]) == [2]
     assert reads == [reader.index["record"]["size"][2]]
 
 
@@ -98,14 +99,14 @@ def test_a_change_to_any_part_of_a_sample_names_the_shard(tmp_path):
     for place in range(0, int(dataset.index("train")["record"]["size"][0]), 101):
         path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
         with pytest.raises(UserError, match=f"{path.name} has changed"):
-            list(SplitReader(dataset, "train", False).stream(np.arange(2 * RUN).reshape(-1, 8)))
+            list(reader_of(dataset, "train", False).stream(np.arange(2 * RUN).reshape(-1, 8)))
 
 
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(bytes(512))])
 def test_a_missing_or_cut_shard_is_named_at_the_start_and_later(tmp_path, damage):
     dataset = numbered_dataset(tmp_path, 2 * RUN)
     check_shards(dataset)
-    reader = SplitReader(dataset, "train", False)
+    reader = reader_of(dataset, "train", False)
     damage(dataset.shard_paths("train")[1])
     for attempt in (lambda: check_shards(dataset), lambda: reader.read(np.arange(2 * RUN))):
         with pytest.raises(UserError, match=r"train-000001\.tar"):

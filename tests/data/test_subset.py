@@ -2,12 +2,11 @@ import numpy as np
 import torch
 
 from pnpscale.data.dataset import INDEX, Dataset
-from pnpscale.data.reader import SplitReader
 from pnpscale.data.subset import Subset, nested_part
 from pnpscale.data.writer import Sample, write_dataset
-from pnpscale.objectives.supervised import Supervised
-from pnpscale.storage import locate
-from tests.harness import job
+from pnpscale.objectives.supervised import Supervised, entropies
+from pnpscale.system.storage import locate
+from tests.harness import job, reader_of
 
 
 def test_parts_are_nested_stratified_and_keep_patients_together():
@@ -22,13 +21,13 @@ def test_parts_are_nested_stratified_and_keep_patients_together():
 
 
 def test_shuffled_labels_and_masks_leave_their_images_together(phantoms):
-    reader, batches = SplitReader(Dataset.open(phantoms), "train", with_masks=True), [np.arange(100)]
+    reader, batches = reader_of(Dataset.open(phantoms), "train", with_masks=True), [np.arange(100)]
     subset = Subset(reader, 1, True, 0)
     true, dealt = next(reader.stream(batches)), next(subset.stream(batches))
-    assert (dealt.inputs["images"] == true.inputs["images"]).all()
-    assert 0.3 < (dealt.labels == true.labels).mean() < 0.6
-    assert (dealt.labels == subset.index["label"][:100]).all()
-    assert (dealt.masks.any((1, 2)) == (dealt.labels == 1)).all()
+    assert (dealt["images"] == true["images"]).all()
+    assert 0.3 < (dealt["labels"] == true["labels"]).mean() < 0.6
+    assert (dealt["labels"] == subset.index["label"][:100]).all()
+    assert (dealt["masks"].any((1, 2)) == (dealt["labels"] == 1)).all()
 
 
 def test_a_rare_class_is_repeated_and_the_probabilities_still_fit_its_rarity(tmp_path):
@@ -37,8 +36,12 @@ def test_a_rare_class_is_repeated_and_the_probabilities_still_fit_its_rarity(tmp
         locate(tmp_path / "data"), "classify", ["rare"], {"train": samples, "val": samples}
     ).commit()
     run = job(tmp_path / "data", tmp_path / "run")
-    labels = torch.from_numpy(run.reader("train", run.repeats).index["label"].copy())
+    labels = torch.from_numpy(
+        run.reader("train", run.task.repeats(run.config, run.counts)).index["label"].copy()
+    )
     assert labels.bincount().tolist() == [240, 80]
     logit = torch.tensor(10 / 250).logit().requires_grad_()
-    Supervised(run.prior_shift).losses(logit.expand(len(labels)), labels).mean().backward()
+    Supervised(entropies, run.task.prior_shift(run.config, run.counts)).losses(
+        logit.expand(len(labels)), labels
+    ).mean().backward()
     assert logit.grad.abs() < 1e-6

@@ -1,7 +1,6 @@
 """Stops, damage and exhausted resources, on real ranks."""
 
 import itertools
-import json
 import shutil
 import threading
 from unittest import mock
@@ -10,8 +9,9 @@ import pytest
 import torch
 
 import pnpscale
-from pnpscale import ranks
-from pnpscale.errors import UserError
+from pnpscale.engine.trainer import Trainer
+from pnpscale.system import ranks
+from pnpscale.system.errors import UserError
 from tests.harness import EAGER, edits_made, job, lines, losses
 
 pytestmark = pytest.mark.slow
@@ -45,16 +45,10 @@ def test_a_stop_between_validations_saves_and_resumes_to_the_same_bits(
     assert edits_made(tmp_path) == edits_made(reference)
 
 
-def test_the_latest_checkpoints_and_the_best_are_kept(one_rank, phantoms, tmp_path):
-    wild = "train.learning_rate=0.3", "train.decay=0", "sen=fixed", "run.keep=2", "train.log_every=4"
-    one_rank.train(phantoms, tmp_path, *RUN, *wild, "train.steps=40", "train.warmup=1")
-    val = {line["step"]: line["val_loss"] for line in lines(tmp_path / "metrics.jsonl")}
-    steps = saved_steps(tmp_path)
-    state = json.loads(max(tmp_path.glob("checkpoints/*/snapshot.json")).read_text())["state"]
-    assert steps[-1] == 40
-    assert steps[:-2] == [state["best"]["step"]]
-    assert val[steps[0]] < min(val[step] for step in steps[1:] if step in val)
-    assert len(list(tmp_path.glob("checkpoints/*"))) == 3
+def test_only_the_latest_checkpoints_are_kept(one_rank, phantoms, tmp_path):
+    one_rank.train(phantoms, tmp_path, *RUN, "run.keep=2", "train.steps=40")
+    assert saved_steps(tmp_path)[-1] == 40
+    assert len(list(tmp_path.glob("checkpoints/*"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -89,9 +83,8 @@ def test_a_run_never_starts_again_by_itself(two_ranks, reference, phantoms, tmp_
 
 
 def train_beside_a_slow_write(job):
-    from pnpscale.engine.loop import Run
 
-    run, gate = Run(job), threading.Event()
+    run, gate = Trainer(job), threading.Event()
     if ranks.rank() == 1:
         run.saver._thread.submit(gate.wait)
     run.take_steps(4)

@@ -11,22 +11,18 @@ import pytest
 import torch
 
 import pnpscale
-from pnpscale import ranks
 from pnpscale.config.band import BandConfig
 from pnpscale.config.deploy import CalibrateConfig, PackedData
-from pnpscale.config.train import SenConfig
 from pnpscale.data.dataset import Dataset
-from pnpscale.data.reader import SplitReader
+from pnpscale.deploy.bundle import load_bundle
 from pnpscale.engine import checkpoints
-from pnpscale.model.architecture import Architecture
-from pnpscale.model.bundle import load_bundle
-from pnpscale.model.predictor import batch_size
+from pnpscale.engine.trainer import Trainer
 from pnpscale.model.snapshot import first_snapshot
-from pnpscale.sen.budget import starting_architecture
 from pnpscale.sen.edits import Edit, edited
-from pnpscale.storage import locate
+from pnpscale.system import ranks
+from pnpscale.system.storage import locate
 from tests.engine.test_zero import steps, through_edits
-from tests.harness import SHORT, Ranks, architecture, config, edits_made, job, losses, summary
+from tests.harness import SHORT, Ranks, architecture, config, edits_made, job, losses, reader_of, summary
 from tests.pretend_gpu import card
 from tests.sen.test_edits import random_edits
 
@@ -103,9 +99,8 @@ def waits_in(action):
 
 def waits_in_steps(job):
     """In four steps, from the shards to the optimizer. The loss is read after the last."""
-    from pnpscale.engine.loop import Run
 
-    with contextlib.closing(Run(job)) as run:
+    with contextlib.closing(Trainer(job)) as run:
         run.take_steps(2)
         waits = waits_in(lambda: run.take_steps(6))
         run.engine.close()
@@ -132,7 +127,7 @@ def test_the_host_waits_only_to_read_the_loss(gpu_rank, phantoms, tmp_path, task
 def misaligned_weights(stage):
     from pnpscale.engine.zero import Engine
 
-    shape = starting_architecture(SenConfig(k_start=3), Architecture("segment", 20, 1, 16, 32, 1))
+    shape = architecture("segment", widths=(16, 32, 1), k_start=3)
     engine = Engine(first_snapshot(shape, 0), config(f"zero.stage={stage}"), torch.bfloat16, "muon")
     offsets = []
 
@@ -176,11 +171,11 @@ def test_a_rebuild_frees_the_memory_of_the_engine_before(gpu_rank, stage):
 
 def deployed(model, data, out, device):
     """`calibrate`'s band, and `predict`'s answers with it."""
-    from pnpscale.evaluation.commands import calibrate
+    from pnpscale.deploy.calibrate import calibrate
 
     band = BandConfig(epsilon=0.2)
     calibrate(CalibrateConfig(str(model), PackedData(str(data)), out=str(out), band=band, device=device))
-    images = SplitReader(Dataset.open(data), "test", False).read(np.arange(5)).inputs["images"]
+    images = reader_of(Dataset.open(data), "test", False).read(np.arange(5))["images"]
     predictor = pnpscale.load(out, device)
     return predictor.band, predictor.predict(list(images.repeat(2, 1)))
 
@@ -197,10 +192,10 @@ def test_a_saved_model_answers_as_on_the_cpu(gpu_rank, on_cpu, phantoms, tmp_pat
 
 def batch_sizes(model):
     bundle = load_bundle(locate(model), "cuda")
-    preprocessing = dataclasses.replace(bundle.description.preprocessing, size=512)
+    preprocessing = dataclasses.replace(bundle.description.preprocessing, shape=[512, 512])
     description = dataclasses.replace(bundle.description, preprocessing=preprocessing)
     return [
-        batch_size(dataclasses.replace(bundle, description=description, model=model))
+        dataclasses.replace(bundle, description=description, model=model).batch_size
         for model in (bundle.model, load_bundle(locate(model), "cpu").model)
     ]
 

@@ -5,8 +5,8 @@ import pytest
 import pnpscale
 from pnpscale.band.certificate import certify
 from pnpscale.data.dataset import Dataset
-from pnpscale.data.reader import SplitReader
-from tests.harness import EAGER, edits_made, job, lines, losses, summary
+from pnpscale.engine.trainer import Trainer
+from tests.harness import EAGER, edits_made, job, lines, losses, reader_of, summary
 
 pytestmark = pytest.mark.slow
 RUN = ["train.steps=20", *EAGER]
@@ -25,7 +25,7 @@ def reference(task, one_rank, phantoms, tmp_path_factory):
 
 
 def read_split(root, split):
-    reader = SplitReader(Dataset.open(root), split, with_masks=True)
+    reader = reader_of(Dataset.open(root), split, with_masks=True)
     return reader.read(np.arange(len(reader)))
 
 
@@ -54,9 +54,8 @@ def test_results_do_not_depend_on_workers_stage_accumulation_or_recomputing(
 
 
 def stop_two_steps_after_a_barrier(job):
-    from pnpscale.engine.loop import Run
 
-    run = Run(job)
+    run = Trainer(job)
     for until in (4, 8):
         run.take_steps(until)
         run.barrier(run.plan_edits(run.validate()))
@@ -80,17 +79,16 @@ def test_a_resumed_run_repeats_an_undisturbed_one(
 
 
 def fail_to_edit(job):
-    from pnpscale.engine.loop import Run
     from pnpscale.sen.edits import Edit
 
-    run = Run(job)
+    run = Trainer(job)
     run.take_steps(4)
     run.barrier([])
     run.take_steps(8)
     with pytest.raises(ValueError, match="head"):
         run.barrier([Edit("head", "prune", run.engine.architecture.groups["head"], "")])
     run.engine.close()
-    return Run(job).engine.step
+    return Trainer(job).engine.step
 
 
 def test_a_failed_edit_leaves_the_last_checkpoint(two_ranks, phantoms, tmp_path):
@@ -106,8 +104,8 @@ def test_bf16_follows_fp32_and_certifies_the_scores_that_predict_gives(two_ranks
     assert losses(rounded) != losses(exact)
     assert losses(rounded) == pytest.approx(losses(exact), abs=0.03)
     model, cases = pnpscale.load(rounded / "model"), read_split(phantoms, "calibration")
-    scores = np.array([answer.probability for answer in model.predict(cases.inputs["images"])])
-    band = certify(scores[cases.labels < 2], cases.labels[cases.labels < 2])
+    scores = np.array([answer.probability for answer in model.predict(cases["images"])])
+    band = certify(scores[cases["labels"] < 2], cases["labels"][cases["labels"] < 2])
     assert band.certified
     assert (model.band.lower, model.band.upper) == pytest.approx((band.lower, band.upper), abs=1e-6)
 
@@ -125,8 +123,8 @@ def test_segmentation_learns_and_its_summary_matches_the_predicted_masks(two_ran
     cases, test = read_split(phantoms, "test"), summary(tmp_path)["test"]
     model = pnpscale.load(tmp_path)
     masks, truth = (
-        np.stack([answer.mask for answer in model.predict(cases.inputs["images"])]),
-        cases.masks == 1,
+        np.stack([answer.mask for answer in model.predict(cases["images"])]),
+        cases["masks"] == 1,
     )
     missed = pd.Series(
         [(mask[lesion] == 0).mean() for mask, lesion in zip(masks, truth, strict=True) if lesion.any()]

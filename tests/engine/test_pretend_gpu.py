@@ -5,12 +5,11 @@ import gc
 import pytest
 import torch
 
-from pnpscale import ranks
 from pnpscale.model.snapshot import first_snapshot
-from pnpscale.objectives.supervised import Supervised
+from pnpscale.system import ranks
 from tests.engine.test_gpu import waits_in_steps
 from tests.engine.test_zero import steps
-from tests.harness import Ranks, architecture, config, job, random_batch
+from tests.harness import Ranks, architecture, config, job, objective, random_batch
 from tests.pretend_gpu import DEVICE, card
 
 pytestmark = pytest.mark.slow
@@ -107,7 +106,7 @@ def gradient_of_equal_parts(stage, parts):
     engine = Engine(first_snapshot(shape, 0), settings, torch.bfloat16, "adamw")
     batch = random_batch(shape, 2)
     batch["images"] = batch["images"].bfloat16()
-    engine.train_step([batch] * parts, 2048 * parts * ranks.count(), 1e-3, Supervised())
+    engine.train_step([batch] * parts, 2048 * parts * ranks.count(), 1e-3, objective(engine.architecture))
     moment = engine.snapshot().read("down1.weight", "exp_avg").clone()
     engine.close()
     return moment.numpy()

@@ -6,10 +6,11 @@ import safetensors.numpy
 
 import pnpscale
 from pnpscale.engine import checkpoints
-from pnpscale.errors import UserError
+from pnpscale.engine.pretraining import Pretrainer
 from pnpscale.evaluation.monitor import GuardState
-from pnpscale.report.summary import summary_text
-from pnpscale.storage import locate
+from pnpscale.run.summary import summary_text
+from pnpscale.system.errors import UserError
+from pnpscale.system.storage import locate
 from tests.harness import SHORT, edits_made, job, lines, losses, summary, tensors
 from tests.rows import clinic, pack_table, write_table
 
@@ -62,9 +63,8 @@ def test_two_workers_at_any_stage_give_the_losses_edits_and_teacher_of_one(
 
 
 def stop_after_an_edit(job):
-    from pnpscale.engine.loop import Run
 
-    run = Run(job)
+    run = Pretrainer(job)
     for until in (2, 4):
         run.take_steps(until)
         run.barrier(run.plan_edits(run.validate()))

@@ -9,12 +9,12 @@ import pytest
 import pnpscale
 from pnpscale.config.cli import parse
 from pnpscale.config.deploy import EvaluateConfig, ExportConfig, PredictConfig
-from pnpscale.errors import UserError
-from pnpscale.evaluation.commands import evaluate
-from pnpscale.model.onnx import export
-from pnpscale.report.page import write_run_report
-from pnpscale.report.predictions import write_predictions
-from pnpscale.storage import locate
+from pnpscale.deploy.evaluate import evaluate
+from pnpscale.deploy.export import export
+from pnpscale.deploy.predict import write_predictions
+from pnpscale.run.report import write_run_report
+from pnpscale.system.errors import UserError
+from pnpscale.system.storage import locate
 from tests.harness import SHORT, edits_made, losses, summary
 from tests.rows import clinic, draw, note, pack_table, write_table
 
@@ -82,7 +82,7 @@ def test_texts_keep_their_order_though_they_are_batched_by_length(one_rank, tmp_
     pack_table(write_table(tmp_path / "t.csv", rows), tmp_path / "data", *KEYS[:2])
     model = pnpscale.load(one_rank.train(tmp_path / "data", tmp_path / "run", "train.steps=2"))
     alone = [model.predict(row)[0].probability for row in rows]
-    monkeypatch.setattr("pnpscale.model.predictor.MOST_CASES", 3)
+    monkeypatch.setattr("pnpscale.deploy.bundle.MOST_CASES", 3)
     assert np.std(alone) > 1e-3
     assert probabilities(model.predict(rows)) == pytest.approx(alone, abs=1e-6)
 

@@ -3,14 +3,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pnpscale import ranks
-from pnpscale.data.order import share
+from pnpscale.data.order import nth_part
 from pnpscale.engine import checkpoints
 from pnpscale.engine.optimizer import muon_matrices, orthogonalised
 from pnpscale.model.snapshot import MOMENTS, Snapshot, first_snapshot
-from pnpscale.objectives.supervised import Supervised, sample_losses
 from pnpscale.sen.edits import edited
-from tests.harness import ROLES, architecture, config, model_of, random_batch, tensors
+from pnpscale.system import ranks
+from tests.harness import ROLES, architecture, config, model_of, objective, random_batch, tensors
 from tests.sen.test_edits import random_edits
 
 pytestmark = pytest.mark.slow
@@ -20,10 +19,10 @@ BATCH, RATE = 6, 1e-3
 def steps(engine, count):
     for _ in range(count):
         batch = random_batch(engine.architecture, BATCH, engine.step)
-        mine = share(BATCH, ranks.rank(), ranks.count())
+        mine = nth_part(BATCH, ranks.rank(), ranks.count())
         own = {name: tensor[mine].to(ranks.device()) for name, tensor in batch.items()}
         own["images"] = own["images"].to(engine.dtype)
-        engine.train_step([own], BATCH, RATE, Supervised())
+        engine.train_step([own], BATCH, RATE, objective(engine.architecture))
 
 
 def state(snapshot):
@@ -62,7 +61,7 @@ def plain_steps(snapshot, optimizer):
     for step in range(snapshot.step, snapshot.step + 2):
         batch = random_batch(snapshot.architecture, BATCH, step)
         adam.zero_grad()
-        sample_losses(model(batch).logits, batch["labels"]).mean().backward()
+        (objective(model.architecture).loss(model, batch) / len(batch["labels"])).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         before = {name: named[name].detach().clone() for name in matrices if optimizer == "muon"}
         adam.step()

@@ -5,7 +5,7 @@ from pnpscale.config.cli import parse
 from pnpscale.config.train import TrainConfig
 from pnpscale.model.memory import saved_values
 from pnpscale.model.operator import Operator
-from pnpscale.report.estimate import dry_run
+from pnpscale.run.dry_run import dry_run
 from tests.harness import architecture, random_batch
 
 

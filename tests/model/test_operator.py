@@ -1,9 +1,14 @@
+import dataclasses
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from pnpscale.data.dataset import Preprocessing
+from pnpscale.inputs.combined import Inputs
 from pnpscale.model.snapshot import first_snapshot
-from pnpscale.model.tiles import tiled_outputs, windows
+from pnpscale.system.devices import CPU
+from pnpscale.tasks.scorers import TiledScorer
 from tests.harness import architecture, model_of, part, random_batch
 
 
@@ -30,13 +35,21 @@ def test_a_sample_scores_the_same_in_any_batch(task):
     )
 
 
-@pytest.mark.parametrize("size", [21, 40, 57])
-def test_tiles_overlap_and_put_each_pixel_back_in_its_place(size):
+@pytest.mark.parametrize("shape", [[21, 21], [40, 20], [57, 33]])
+def test_tiles_overlap_and_put_each_pixel_back_in_its_place(shape):
     def identity(tile, _):
-        return tile["images"][..., 0], *[tile["images"].mean((1, 2))] * 2
+        return tile["images"].movedim(3, 1), *[tile["images"].mean((1, 2))] * 2
 
-    identity.architecture = architecture("segment", 20)
-    images = torch.rand(2, size, size, 1)
-    torch.testing.assert_close(tiled_outputs(identity, {"images": images})[0], images[..., 0])
-    starts = sorted({rows.start for _, rows, _ in windows(size, 20)})
-    assert max(torch.tensor(starts).diff()) <= 15
+    identity.device, identity.dtype = CPU, torch.float32
+    scorer = TiledScorer(identity, Inputs(Preprocessing(shape, 1, [0.0], [1.0])), [20, 20])
+    images = torch.rand(2, *shape, 1)
+    torch.testing.assert_close(scorer({"images": images}).logits, images.movedim(3, 1))
+    rows = torch.arange(shape[0])[None, :, None, None].expand(1, *shape, 1)
+    starts = torch.stack([tile["images"].min() for tile in scorer.pieces({"images": rows})])
+    assert starts.diff().max() <= 15
+
+
+def test_an_image_need_not_be_square_and_a_head_may_answer_several_questions():
+    shape = architecture("segment", [20, 37])
+    shape = dataclasses.replace(shape, task=dataclasses.replace(shape.task, questions=3))
+    assert model_of(first_snapshot(shape, 0))(random_batch(shape, 2)).logits.shape == (2, 3, 20, 37)

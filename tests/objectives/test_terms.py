@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pnpscale.data.dataset import Label
+from pnpscale.decode.labels import Label
 from pnpscale.evaluation.geometry import mixing
 from pnpscale.evaluation.monitor import effective_rank
 from pnpscale.objectives.repulsion import koleo, sigreg

@@ -6,7 +6,7 @@ import pytest
 from pnpscale.data.writer import Sample, write_dataset
 from pnpscale.engine import checkpoints
 from pnpscale.model.snapshot import Snapshot, first_snapshot
-from pnpscale.storage import locate
+from pnpscale.system.storage import locate
 from tests.harness import edits_made, job, summary
 
 pytestmark = pytest.mark.slow

@@ -2,11 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from pnpscale import ranks
 from pnpscale.model.snapshot import first_snapshot
-from pnpscale.objectives.supervised import sample_losses
 from pnpscale.sen.utility import measure_utilities
-from tests.harness import architecture, model_of, random_batch
+from pnpscale.system import ranks
+from tests.harness import architecture, model_of, objective, random_batch
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +30,12 @@ def measure(task, lambda_bg=0.5):
     model, images, labels = planted(task)
     mine = slice(ranks.rank(), None, ranks.count())
     parts = zip(images[mine].split(4), labels[mine].split(4), strict=True)
-    return measure_utilities(model, ({"images": each, "labels": own} for each, own in parts), lambda_bg)
+    return measure_utilities(
+        model,
+        ({"images": each, "labels": own} for each, own in parts),
+        lambda_bg,
+        objective(model.architecture).loss,
+    )
 
 
 @pytest.mark.parametrize("task", ["classify", "segment"])
@@ -50,7 +54,7 @@ def test_planted_groups_are_told_apart_on_any_number_of_ranks(one_rank, two_rank
 
 def test_gradient_utility_is_each_samples_gate_gradient(one_rank):
     model, images, labels = planted("classify")
-    losses = sample_losses(model({"images": images}).logits, labels)
+    losses = objective(model.architecture).losses(model({"images": images}).logits[:, 0], labels)
     gradients = torch.stack(
         [torch.autograd.grad(loss, model.gmlp0.gate, retain_graph=True)[0] for loss in losses]
     )
@@ -62,6 +66,9 @@ def test_gradient_utility_is_each_samples_gate_gradient(one_rank):
 def test_a_layer_of_one_group_is_important_though_a_normalisation_follows():
     model = model_of(first_snapshot(architecture("classify", k_start=1), 0))
     batch = random_batch(model.architecture, 12) | {"labels": torch.arange(12).byte() % 2}
-    importance = {name: each.importance[0] for name, each in measure_utilities(model, [batch], 0.5).items()}
+    importance = {
+        name: each.importance[0]
+        for name, each in measure_utilities(model, [batch], 0.5, objective(model.architecture).loss).items()
+    }
     assert "refine0" not in importance
     assert importance["down0"] > 0.01 * importance["down1"]

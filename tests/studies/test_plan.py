@@ -9,11 +9,11 @@ import pytest
 from pnpscale.config.cli import parse
 from pnpscale.config.study import StudyConfig
 from pnpscale.config.train import TrainConfig
-from pnpscale.errors import UserError
-from pnpscale.report.study import write_study
-from pnpscale.storage import write_json, write_whole
 from pnpscale.studies.plan import baseline, planned
+from pnpscale.studies.report import write_study
 from pnpscale.studies.search import may_be_stopped, space_of
+from pnpscale.system.errors import UserError
+from pnpscale.system.storage import write_json, write_whole
 from tests.harness import job
 
 

@@ -1,0 +1,171 @@
+"""The files of a folder, a zip or a URL, as one sorted list."""
+
+import os
+import tempfile
+import unicodedata
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from upath import UPath
+
+from pnpscale.system.errors import UserError
+from pnpscale.system.storage import is_local, locate, read_bytes, read_chunks, real_path, reporting_outages
+
+MAX_FILE_BYTES = 2**30
+# Volumes are listed too, so that they are refused by name and not passed over.
+VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mgz")
+IMAGE_SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm"),
+    *(".pnm", ".pbm", ".jp2", ".avif"),
+    *(".dcm", ".dicom", ".ima", *VOLUME_SUFFIXES),
+)
+_LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "dicomdir", "@eadir", "$recycle.bin"}
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    name: str  # relative to the input root
+    path: UPath  # the file itself, or the archive that holds it
+    size: int
+    member: str | None = None  # its name in a zip
+    offset: int | None = None  # its place in a tar
+
+    def read(self, limit: int | None = None) -> bytes:
+        """The content, or its first `limit` bytes."""
+        if limit is None and self.size > MAX_FILE_BYTES:
+            raise UserError(f"the file is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+        try:
+            if self.member is not None:
+                with _open_zip(self.path, self.path.stat().st_mtime).open(self.member) as file:
+                    return file.read(limit or -1)
+            start = self.offset or 0
+            return read_bytes(self.path, start, start + min(self.size, limit or self.size))
+        except (
+            FileNotFoundError,
+            PermissionError,
+            zipfile.BadZipFile,
+            zlib.error,
+            EOFError,
+            RuntimeError,
+        ) as error:
+            raise UserError(f"the file cannot be read: {error}") from None
+
+
+def list_files(source: str, with_litter: bool = False) -> list[SourceFile]:
+    root = locate(source)
+    with reporting_outages(root):
+        if not root.exists():
+            raise UserError(f"{root} does not exist.")
+    if root.is_dir():
+        local = is_local(root)
+        files = list(_walk_local(Path(root.path), "", (), with_litter) if local else _walk_remote(root))
+    elif root.suffix.lower() == ".zip":
+        files = _list_zip(root)
+    else:
+        return [SourceFile(root.name, root, root.stat().st_size)]
+    kept = (file for file in files if with_litter or not is_litter(file.name))
+    return sorted(kept, key=lambda file: file.name)
+
+
+def outside(files: list[SourceFile], places: list[UPath]) -> list[SourceFile]:
+    """Without those that lie in one of the places, under whatever name."""
+    inside = tuple(real_path(place) for place in places if place.exists())
+    return [file for file in files if not (inside and real_path(file.path).startswith(inside))]
+
+
+def list_images(source: str) -> list[SourceFile]:
+    images = [file for file in list_files(source) if is_image(file)]
+    if not images:
+        raise UserError(f"{source} holds no PNG, JPEG, TIFF, BMP or DICOM images.")
+    return images
+
+
+def is_image(file: SourceFile) -> bool:
+    if file.name.lower().endswith(IMAGE_SUFFIXES):
+        return True
+    # Scanners export DICOM under a bare number or a dotted UID.
+    return not any(map(str.isalpha, PurePosixPath(file.name).suffix)) and is_dicom(file.read(132))
+
+
+def is_dicom(content: bytes) -> bool:
+    return content[128:132] == b"DICM"
+
+
+def without_suffix(name: str) -> str:
+    """Only an image's suffix goes: `TB.8` is a whole id."""
+    return name.rpartition(".")[0] if name.lower().endswith(IMAGE_SUFFIXES) else name
+
+
+def fold(text: str) -> str:
+    """The form in which names are compared. macOS stores accents decomposed, and spreadsheets do not."""
+    return unicodedata.normalize("NFKC", text).strip().casefold()
+
+
+def is_litter(name: str) -> bool:
+    return any(part.startswith((".", "~$")) or part.lower() in _LITTER for part in name.split("/"))
+
+
+def _walk_local(
+    folder: Path, prefix: str, ancestors: tuple[Path, ...], with_litter: bool
+) -> Iterator[SourceFile]:
+    """Follows links, as data sets are often assembled from them, but not in a circle."""
+    if (real := folder.resolve()) in ancestors:
+        return
+    for entry in list(os.scandir(folder)):
+        # A name that is not UTF-8 could not be written to any report.
+        name = prefix + os.fsencode(entry.name).decode(errors="backslashreplace")
+        if not entry.is_dir():
+            yield SourceFile(name, UPath(entry.path), entry.stat().st_size if entry.is_file() else 0)
+        elif with_litter or not is_litter(entry.name):
+            yield from _walk_local(Path(entry.path), name + "/", (*ancestors, real), with_litter)
+
+
+def _walk_remote(root: UPath) -> Iterator[SourceFile]:
+    for path, details in root.fs.find(root.path, detail=True).items():
+        name = path.removeprefix(root.path.rstrip("/") + "/")
+        if name and not name.endswith("/"):
+            yield SourceFile(name, root / name, details["size"])
+
+
+def _list_zip(path: UPath) -> list[SourceFile]:
+    local = path if is_local(path) else UPath(_download(path).name)
+    try:
+        members = _open_zip(local, local.stat().st_mtime).infolist()
+    except zipfile.BadZipFile:
+        raise UserError(f"{path} is not a zip file, or was cut short. Fetch it again.") from None
+    return [
+        SourceFile(_member_name(member), local, member.file_size, member.filename)
+        for member in members
+        if not member.filename.endswith(("/", "\\"))
+    ]
+
+
+def _member_name(member: zipfile.ZipInfo) -> str:
+    name = member.filename
+    with suppress(UnicodeError):  # macOS writes UTF-8 names without the flag that tells zipfile so
+        name = name.encode("cp437").decode()
+    return PurePosixPath(name.replace("\\", "/")).as_posix()
+
+
+@lru_cache(maxsize=4)
+def _open_zip(path: UPath, modified: float) -> zipfile.ZipFile:
+    """Opened once per process and version of the file: reading the directory is the slow part."""
+    return zipfile.ZipFile(path.path)
+
+
+_downloads: list[IO[bytes]] = []  # deleted when the process ends
+
+
+def _download(path: UPath) -> IO[bytes]:
+    """Members are read in any order by many processes, which a remote file would make very slow."""
+    copy = tempfile.NamedTemporaryFile(suffix=".zip")  # noqa: SIM115
+    _downloads.append(copy)
+    copy.writelines(read_chunks(path))
+    copy.flush()
+    return copy

@@ -1,0 +1,1 @@
+"""A saved model, and the commands that take one."""

@@ -1,0 +1,117 @@
+"""The saved model: `weights.safetensors`, and `model.json` with everything else that predicting needs."""
+
+import dataclasses
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+import safetensors.numpy
+import torch
+from torch import Tensor
+from upath import UPath
+
+from pnpscale.band.shift import Reference
+from pnpscale.deploy.description import FORMAT, Description, intact, read_arrays, read_description, read_known
+from pnpscale.deploy.known_cases import KnownCases
+from pnpscale.inputs.combined import Inputs
+from pnpscale.model.familiarity import Familiarity
+from pnpscale.model.memory import scoring_bytes
+from pnpscale.model.operator import Operator, blank
+from pnpscale.model.safeguards import Safeguards
+from pnpscale.system.devices import CPU, choose_device, gpu_memory
+from pnpscale.system.errors import UserError
+from pnpscale.system.storage import write_manifest, write_whole
+from pnpscale.tasks.base import Answering
+from pnpscale.tasks.scorers import Scorer
+
+CPU_PIXELS, GPU_PIXELS, MOST_CASES = 2**18, 2**25, 512  # in a batch. A CPU is fastest within its cache.
+GPU_SHARE = 0.25  # of its memory, since other programs may be using it
+FILES = ("model.json", "weights.safetensors")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    description: Description
+    model: Operator
+    safeguards: Safeguards
+    known: list[KnownCases]
+
+    @property
+    def task(self) -> Answering:
+        return cast(Answering, self.description.architecture.task)
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return Inputs(self.description.preprocessing)
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return self.task.scorer(self.model, self.inputs)
+
+    @property
+    def batch_size(self) -> int:
+        cost, device = sum(each.cost for each in self.inputs) + 1, self.model.device
+        if device == CPU:
+            return min(max(CPU_PIXELS // cost, 1), MOST_CASES)
+        room = (
+            GPU_SHARE
+            * gpu_memory(device)
+            / scoring_bytes(self.model.architecture, self.inputs.preprocessing.shape)
+        )
+        return min(max(min(int(room), GPU_PIXELS // cost), 1), MOST_CASES)
+
+
+def save_bundle(
+    folder: UPath,
+    description: Description,
+    weights: dict[str, Tensor],
+    safeguards: Safeguards | None = None,
+    known: Sequence[KnownCases] = (),
+) -> None:
+    arrays = weights | {f"known.{at}": cases.bits for at, cases in enumerate(known)}
+    for name in ("familiarity", "reference"):
+        if part := getattr(safeguards, name, None):
+            arrays |= {f"{name}.{field}": array for field, array in vars(part).items()}
+    content = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
+    write_whole(folder / "weights.safetensors", content)
+    listed = [{key: value for key, value in vars(cases).items() if key != "bits"} for cases in known]
+    manifest = dataclasses.asdict(description) | {"known": listed, "weights_crc32": zlib.crc32(content)}
+    write_manifest(folder / "model.json", FORMAT, manifest)
+
+
+def load_bundle(folder: UPath, device: str = "cpu") -> Bundle:
+    place = choose_device(device)
+    description = read_description(folder)
+    if not description.band:
+        raise UserError(
+            f"{folder} is only pretrained, and answers nothing yet. Run train with init={folder}."
+        )
+    arrays, architecture = read_arrays(folder), description.architecture
+    # A backbone may compute tensors that are not saved, so it needs storage from the start.
+    model = Operator(architecture) if architecture.backbone else blank(architecture)
+    with intact(folder):
+        known = read_known(folder, arrays)
+        familiarity, reference, _ = (_take(arrays, name) for name in ("familiarity", "reference", "known"))
+        if familiarity:  # before format 4 there was one distance, and no axis for them
+            familiarity["whitening"] = familiarity["whitening"].reshape(
+                -1, *familiarity["whitening"].shape[-2:]
+            )
+        safeguards = Safeguards(
+            description.band,
+            Familiarity(**as_tensors(familiarity)) if familiarity else None,
+            Reference(**reference) if reference else None,
+        )
+        model.load_state_dict(as_tensors(arrays), assign=True)
+    return Bundle(description, model.to(place), safeguards, known)
+
+
+def as_tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _take(arrays: dict[str, np.ndarray], part: str) -> dict[str, np.ndarray]:
+    names = [name for name in arrays if name.startswith(f"{part}.")]
+    return {name.removeprefix(f"{part}."): arrays.pop(name) for name in names}

@@ -1,0 +1,82 @@
+"""The packed cases on which `evaluate` and `calibrate` may try a saved model."""
+
+from pnpscale.band.metrics import auc
+from pnpscale.config.deploy import CalibrateConfig, EvaluateConfig
+from pnpscale.data.dataset import SPLITS, Dataset
+from pnpscale.data.reader import check_shards
+from pnpscale.data.subset import Subset
+from pnpscale.decode.labels import Label, label_key
+from pnpscale.deploy.bundle import Bundle
+from pnpscale.deploy.known_cases import known_among
+from pnpscale.evaluation.held_out import HeldOut
+from pnpscale.render.text import short_list
+from pnpscale.system.errors import UserError
+from pnpscale.tasks.scores import Scores
+
+
+def unseen_cases(
+    bundle: Bundle, config: EvaluateConfig | CalibrateConfig, uses: tuple[str, ...]
+) -> tuple[Dataset, HeldOut, dict[str, int]]:
+    """Without those that the model has met in one of these uses, and with their number by split."""
+    dataset, task, inputs = Dataset.open(config.data.path), bundle.task, bundle.inputs
+    splits = [split for split in SPLITS if {split, "all"} & set(config.split)]
+    if not any(sum(dataset.splits[split].labels[: Label.AMBIGUOUS]) for split in splits):
+        raise UserError(f"{dataset.root} has no P or not-P cases in split={','.join(config.split)}.")
+    check_shards(dataset)
+    for each in inputs:
+        each.check_fit(dataset, splits)
+    _check_meaning(bundle, dataset)
+    met = {split: known_among(dataset, split, bundle.known, uses) for split in splits}
+    readers = {split: Subset(task.reader(dataset, split, inputs), left_out=met[split]) for split in splits}
+    cases, counts = (
+        HeldOut(readers, task, inputs, bundle.batch_size),
+        {split: int(met[split].sum()) for split in splits},
+    )
+    if not (cases.labels <= Label.P).any():
+        raise UserError(
+            f"All {sum(counts.values()):,} cases in split={','.join(config.split)} took part in training or "
+            "calibrating the model. Choose another split, or pack new cases."
+        )
+    return dataset, cases, counts
+
+
+def _check_meaning(bundle: Bundle, dataset: Dataset) -> None:
+    """Another site may have other names for its classes, but not another meaning for the same name."""
+    provenance = bundle.description.provenance
+    theirs = _classes(provenance.get("classes"), provenance.get("positive", dataset.positive))
+    own = _classes(dataset.classes, dataset.positive)
+    positives = [{name for name, label in classes.items() if label == Label.P} for classes in (theirs, own)]
+    # Where an earlier format has not recorded the not-P classes, they are all the others.
+    unrecorded = not (provenance.get("classes") and dataset.classes)
+    differs = unrecorded and positives[0] & positives[1] and positives[0] != positives[1]
+    if differs or any(theirs.get(name, label) != label for name, label in own.items()):
+        raise _other_meaning(bundle, dataset, "")
+
+
+def check_direction(bundle: Bundle, dataset: Dataset, scores: Scores) -> None:
+    trained = bundle.description.provenance.get("positive", dataset.positive)
+    if set(map(label_key, trained)) != set(map(label_key, dataset.positive)):
+        if (value := auc(*scores.cases)) is not None and value < 0.5:
+            raise _other_meaning(bundle, dataset, f", and its AUC here is {value:.2f}")
+        print(f"P is {_named(dataset.positive)} in these cases, and was {_named(trained)} in training.")
+
+
+def _classes(recorded: dict[str, int] | None, positive: list[str]) -> dict[str, int]:
+    return recorded or dict.fromkeys(map(label_key, positive), Label.P)
+
+
+def _other_meaning(bundle: Bundle, dataset: Dataset, evidence: str) -> UserError:
+    return UserError(
+        f"P has another meaning in {dataset.root}: it is {_named(dataset.positive)}, but for the model it is "
+        f"{_named(bundle.description.provenance['positive'])}{evidence}. Pack it with the model's positive=."
+    )
+
+
+def _named(positive: list[str]) -> str:
+    return short_list(positive, 20) or "every mask value but 0"
+
+
+def audit_of(bundle: Bundle, dataset: Dataset) -> list[str]:
+    own = bundle.description.provenance.get("audit", [])
+    others = (f"In the held-out cases' pack: {text}" for text in dataset.audit if text not in own)
+    return list(dict.fromkeys([*own, *others]))

@@ -1,0 +1,101 @@
+"""The `predict` command: a row per case, and two masks for a segmentation model."""
+
+import csv
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import PurePosixPath
+
+from PIL import Image
+from upath import UPath
+
+from pnpscale.band.shift import LEAST_CASES
+from pnpscale.config.deploy import PredictConfig
+from pnpscale.decode.files import SourceFile, fold, list_files, outside
+from pnpscale.deploy.predictor import Prediction, Predictor
+from pnpscale.evaluation.wording import guarantee
+from pnpscale.inputs.cases import passed_over
+from pnpscale.inputs.combined import Inputs
+from pnpscale.render.text import labelled
+from pnpscale.system.errors import UserError
+from pnpscale.system.outputs import replacing, written_names
+from pnpscale.system.storage import csv_text, locate
+
+TABLE = "predictions.csv"
+
+
+def write_predictions(config: PredictConfig) -> None:
+    predictor, out = Predictor(config.model, config.device), locate(config.out)
+    names, preprocessing = [TABLE, *predictor.task.folders], predictor.description.preprocessing
+    own = [out / name for name in written_names(out, names)]
+    listed = outside(list_files(config.source, with_litter=True), own)
+    with replacing(out, names, [config.source, config.model]) as folder:
+        files = [file for file in listed if f"/.{TABLE}." not in f"/{file.name}"]  # without our hidden ones
+        inputs, others = Inputs(preprocessing)[-1].among(files, config.source)
+        if predictor.task.folders and not isinstance(inputs, list):
+            raise UserError("Masks are named after their images. Give a folder, a zip or an image as source.")
+        answers = predictor.stream(inputs, config.decimal)
+        if predictor.task.folders:
+            answers = _writing_masks(answers, inputs, folder, predictor.task.folders)
+        counts, shift = _write_table(answers, folder / TABLE)
+        cut = counts.pop("cut")
+        if set(counts) == {"unreadable"}:
+            raise UserError(f"None of the cases in {config.source} could be read.")
+    print(", ".join(f"{count:,} {decision}" for decision, count in counts.most_common()) + f": {out / TABLE}")
+    notes = [passed_over(others)] if others else []
+    notes += (
+        [f"{cut:,} texts were cut after {preprocessing.rows.words} subwords."]
+        if preprocessing.rows and cut
+        else []
+    )
+    verdict = [shift] if shift else [guarantee(predictor.band), _untested(predictor, counts)]
+    audit = predictor.description.provenance.get("audit", [])
+    print(labelled({"Band": verdict, "Audit": audit, "Input": notes}))
+
+
+def _untested(predictor: Predictor, counts: Counter[str]) -> str:
+    if not predictor.sees_shifts:
+        return "This model cannot test a batch for a shift. Run calibrate to add that."
+    few = counts.total() - counts["unreadable"] < LEAST_CASES
+    return f"Fewer than {LEAST_CASES} cases cannot be tested for a shift." * few
+
+
+def _write_table(answers: Iterable[Prediction], path: UPath) -> tuple[Counter[str], str]:
+    """Returns the count of each decision and of the cut texts, and what is to be said of a shift."""
+    counts, shift = Counter({"cut": 0}), ""
+    with path.open("w", encoding="utf-8", newline="") as file:
+        # With these line ends, the csv module leaves a carriage return unquoted.
+        plain, quoted = (
+            csv.writer(file, lineterminator="\n", quoting=how) for how in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL)
+        )
+        for at, answer in enumerate(answers):
+            if not at:
+                ids = ["id"] if answer.id is not None else []
+                plain.writerow(["source", "probability", "decision", "reason", *ids, "certified"])
+            source, *texts = map(csv_text, [answer.source, answer.reason, *(answer.id or "" for _ in ids)])
+            row = [source, answer.probability, answer.decision, *texts, str(answer.certified).lower()]
+            (quoted if "\r" in source + "".join(texts) else plain).writerow(row)
+            counts[answer.decision] += 1
+            counts["cut"] += answer.cut
+            shift = shift or answer.shift
+            if answer.decision == "unreadable":
+                print(f"warning: {answer.source}: {answer.reason}", file=sys.stderr)
+    return counts, shift
+
+
+def _writing_masks(
+    answers: Iterable[Prediction], files: list[SourceFile], out: UPath, folders: dict[str, str]
+) -> Iterator[Prediction]:
+    """`a.jpg` gets `a.png`. Where `a.jpg` and `a.tif` would then collide, each keeps its whole name."""
+    paths = {file.name: PurePosixPath(file.name.lstrip("/")) for file in files}
+    uses = Counter(
+        name for path in paths.values() for name in {fold(str(path.with_suffix(""))), fold(str(path))}
+    )
+    for answer in answers:
+        path = paths[answer.source]
+        name = path if uses[fold(str(path.with_suffix("")))] > 1 else path.with_suffix("")
+        for folder, field in folders.items():
+            if (mask := getattr(answer, field)) is not None:
+                (target := out / folder / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
+                Image.fromarray(mask).save(target.path, "PNG", compress_level=1)
+        yield answer

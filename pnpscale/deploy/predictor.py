@@ -1,0 +1,194 @@
+"""A saved model applied to users' cases, without Ray or DeepSpeed."""
+
+import dataclasses
+import itertools
+import math
+import tempfile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import IO, NamedTuple
+
+import numpy as np
+import torch
+
+from pnpscale.band import Band
+from pnpscale.band.shift import LEAST_CASES, count_below
+from pnpscale.data.batches import SORTED_AT_ONCE, trimmed
+from pnpscale.data.reader import Arrays
+from pnpscale.deploy.bundle import load_bundle
+from pnpscale.evaluation.wording import shift_text
+from pnpscale.inputs.base import Case
+from pnpscale.inputs.cases import Given
+from pnpscale.model.operator import QUESTION
+from pnpscale.model.safeguards import views_of
+from pnpscale.system.cores import usable_cores
+from pnpscale.system.devices import full_precision, sent, staged
+from pnpscale.system.errors import UserError
+from pnpscale.system.storage import Location, locate
+
+
+@dataclass(frozen=True)
+class Prediction:
+    source: str  # a file's name under the input root, a table's name and row, or a position among the inputs
+    probability: float | None  # in segmentation, that of the most likely pixel
+    decision: str  # P, not-P, undecided or unreadable
+    mask: np.ndarray | None = None  # the best one, 0 or 255, at the input's own size
+    reason: str = ""  # why it is undecided or unreadable
+    id: str | None = None  # the row's, if the table has the column that pack took for ids
+    cut: bool = False  # its text is longer than the model reads
+    certified: bool = False  # the guarantee covers this decision
+    shift: str = ""  # how its batch differs from the calibration cases, if it does
+    band_mask: np.ndarray | None = None  # 0 for not-P, 128 for undecided and 255 for P
+    probabilities: np.ndarray | None = None  # of each pixel
+
+
+class Scored(NamedTuple):
+    """The little that is kept of a case until its whole batch has been seen. Its logits are on disk."""
+
+    source: str
+    full_name: str
+    id: str | None
+    fault: str = ""
+    axes: tuple[int, ...] = ()  # of its logits
+    unfamiliar: bool = False
+    shape: tuple[int, ...] = ()  # of the original image
+    cut: bool = False
+
+
+class Predictor:
+    def __init__(self, path: Location, device: str = "auto") -> None:
+        self._bundle = load_bundle(locate(path), device)
+        self.description, self.band = self._bundle.description, self._bundle.safeguards.band
+        self._device = self._bundle.model.device
+        self.sees_shifts = self._bundle.safeguards.reference is not None
+        self.task, self._inputs, self._batch_size = (
+            self._bundle.task,
+            self._bundle.inputs,
+            self._bundle.batch_size,
+        )
+
+    def predict(self, inputs: Given | Iterable[Given], decimal: str | None = None) -> list[Prediction]:
+        """An answer per case, in order. All cases of one call are tested together for a shift.
+
+        For a model of images, an input is a file, folder, zip, URL, Pillow image or array. For one of rows,
+        it is a table file, a data frame or a mapping from column to value.
+        """
+        return list(self.stream(inputs, decimal))
+
+    def stream(self, inputs: Given | Iterable[Given], decimal: str | None = None) -> Iterator[Prediction]:
+        """As `predict`, without holding all images or masks at once."""
+        reference = self._bundle.safeguards.reference
+        counts = np.zeros(reference.edges.shape if reference else 0, np.int64)
+        with tempfile.TemporaryFile() as spool:
+            batches = self._loaded(self._inputs[-1].cases(inputs, decimal))
+            cases = [case for batch in batches for case in self._score(batch, counts, spool)]
+            readable = sum(not case.fault for case in cases)
+            shift = reference.shift_of(counts, readable) if reference else None
+            band = reference.band_under(shift, self.band) if reference else self.band
+            said = shift_text(shift, self._inputs)
+            ambiguous = len({case.source for case in cases}) < len(cases)
+            spool.seek(0)
+            for case in cases:
+                named = case._replace(source=case.full_name or case.source) if ambiguous else case
+                yield self._answer(named, band, readable, said, spool)
+
+    def encode(self, inputs: Given | Iterable[Given], decimal: str | None = None) -> Arrays:
+        """The inputs of the exported ONNX graph."""
+        cases = []
+        for case in self._inputs[-1].cases(inputs, decimal):
+            if isinstance(loaded := self._load(case), str):
+                raise UserError(f"{case.source}: {loaded}")
+            cases.append(loaded)
+        return self._stacked(cases)
+
+    def _loaded(self, cases: Iterator[Case]) -> Iterator[list[tuple[Case, Arrays | str]]]:
+        count = SORTED_AT_ONCE if all(each.sorts_by_length for each in self._inputs) else self._batch_size
+        batches = iter(lambda: list(itertools.islice(cases, count)), [])
+        if not any(each.loads_in_threads for each in self._inputs):
+            yield from ([(case, self._load(case)) for case in rows] for rows in batches)
+            return
+        with ThreadPoolExecutor(min(usable_cores(), 8)) as threads:
+            loading = ([(case, threads.submit(self._load, case)) for case in batch] for batch in batches)
+            # Taking pairs starts the next batch loading.
+            for batch, _ in itertools.pairwise(itertools.chain(loading, [[]])):
+                yield [(case, future.result()) for case, future in batch]
+
+    def _load(self, case: Case) -> Arrays | str:
+        """Or why it cannot be read."""
+        try:
+            return case.fault or {
+                name: array for each in self._inputs for name, array in each.load(case).items()
+            }
+        except UserError as error:
+            return str(error)
+
+    def _stacked(self, cases: list[Arrays]) -> Arrays:
+        arrays = {name: np.zeros((len(cases), *shape), kind) for name, kind, shape in self._inputs.layout}
+        for name, array in arrays.items():
+            for at, case in enumerate(cases):
+                array[at] = case.get(name, 0)
+        return arrays
+
+    def _score(
+        self, batch: list[tuple[Case, Arrays | str]], counts: np.ndarray, spool: IO[bytes]
+    ) -> Iterator[Scored]:
+        """Adds to the `counts` for the test of a shift, and writes the logits to `spool`."""
+        outputs = iter(self._by_length([each for _, each in batch if not isinstance(each, str)], counts))
+        for case, loaded in batch:
+            if isinstance(loaded, str):
+                yield Scored(case.source, case.full_name, case.id, loaded)
+                continue
+            logits, unfamiliar = next(outputs)
+            spool.write(logits.tobytes())
+            shape, cut = tuple(map(int, loaded.get("shape", ()))), bool(loaded.get("cut"))
+            yield Scored(case.source, case.full_name, case.id, "", logits.shape, unfamiliar, shape, cut)
+
+    def _answer(self, case: Scored, band: Band, readable: int, shift: str, spool: IO[bytes]) -> Prediction:
+        if case.fault:
+            return Prediction(case.source, None, "unreadable", reason=case.fault, id=case.id)
+        certified = is_certified(band, readable, case.unfamiliar)
+        band = dataclasses.replace(band, lower=0, upper=1) if case.unfamiliar else band
+        logits = np.ndarray(case.axes, np.float32, spool.read(4 * math.prod(case.axes)))
+        logit, more = self.task.answer(logits, case.shape, band, self._device)
+        probability = 1 / (1 + math.exp(min(-logit, 700)))
+        decision = band.decision(probability)
+        why = reason(decision, self.band.decision(probability), case.unfamiliar)
+        more |= {"reason": why, "id": case.id, "cut": case.cut, "certified": certified, "shift": shift}
+        return Prediction(case.source, probability, decision, **more)
+
+    def _by_length(self, cases: list[Arrays], counts: np.ndarray) -> list[tuple[np.ndarray, bool]]:
+        """Each case's outputs, from batches whose texts are of like length."""
+        order = sorted(range(len(cases)), key=lambda at: int(cases[at].get("length", 0)))
+        outputs: dict[int, tuple[np.ndarray, bool]] = {}
+        for start in range(0, len(order), self._batch_size):
+            places = order[start : start + self._batch_size]
+            logits, unfamiliar = self._outputs(self._stacked([cases[at] for at in places]), counts)
+            outputs.update(zip(places, zip(logits, unfamiliar, strict=True), strict=True))
+        return [outputs[at] for at in range(len(cases))]
+
+    def _outputs(self, arrays: Arrays, counts: np.ndarray) -> tuple[np.ndarray, list[bool]]:
+        """Logits, and which inputs are unfamiliar."""
+        safeguards, batch = (
+            self._bundle.safeguards,
+            sent(staged(trimmed(self._inputs, arrays), self._device), self._device),
+        )
+        with torch.no_grad(), full_precision():
+            logits, _, traits = self._bundle.scorer(self._inputs.scaled(batch))
+            unfamiliar = safeguards.unfamiliar(traits).tolist()
+        if safeguards.reference:
+            counts += count_below(safeguards.reference.edges, views_of(logits, traits))
+        return logits[:, QUESTION].cpu().numpy(), unfamiliar
+
+
+def is_certified(band: Band, batch: int, unfamiliar: bool) -> bool:
+    """`band` decided the batch. Where that is too small to test, each case goes by its own familiarity."""
+    return band.certified and (batch >= LEAST_CASES or not unfamiliar)
+
+
+def reason(decision: str, by_plain_band: str, unfamiliar: bool) -> str:
+    if unfamiliar:
+        return "unlike the training data"
+    if decision != "undecided":
+        return ""
+    return "in the band" if by_plain_band == "undecided" else "its batch has shifted"

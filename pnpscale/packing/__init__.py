@@ -1,0 +1,1 @@
+"""A user's files to audited shards."""

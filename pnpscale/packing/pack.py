@@ -1,0 +1,186 @@
+"""`pack` from end to end: find, read, check, split, write."""
+
+import dataclasses
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from upath import UPath
+
+from pnpscale.config.pack import PackConfig
+from pnpscale.data.dataset import SPLITS, Dataset
+from pnpscale.data.row_encoding import RowEncoding
+from pnpscale.data.writer import PixelStatistics, Sample, npy_bytes, write_dataset, write_indexes
+from pnpscale.decode.images import with_channels
+from pnpscale.decode.labels import LABEL_NAMES, Label
+from pnpscale.decode.masks import MaskEncoding
+from pnpscale.packing.audit import audit_page
+from pnpscale.packing.column_kinds import column_aucs
+from pnpscale.packing.duplicates import mark_duplicates, report_duplicates
+from pnpscale.packing.items import Findings, Item
+from pnpscale.packing.mask_plan import decide_encoding
+from pnpscale.packing.publishing import earlier_pack, publish, staging
+from pnpscale.packing.repacking import earlier_splits, pack_to_follow, source_keys, splitting_keys
+from pnpscale.packing.scan import Mapper, Scan, Spool, load_mask, parallel, scan_images
+from pnpscale.packing.shortcut import probe_shortcut
+from pnpscale.packing.sources.images import find_items, source_files
+from pnpscale.packing.sources.rows import Schema, case_tables, find_rows, fit_encoding, mark_repeats
+from pnpscale.packing.sources.webdataset import index_split
+from pnpscale.packing.splits import leave_out_leaks, make_splits
+from pnpscale.system.errors import UserError
+from pnpscale.system.outputs import claimed
+from pnpscale.system.storage import locate, reporting_outages, write_csv, write_whole
+
+MOST_CLASSES = 64  # that are recorded; more are ids or free text
+
+
+def pack(config: PackConfig) -> Dataset:
+    if config.fold is not None and config.fold >= config.folds:
+        raise UserError(f"fold={config.fold} is not allowed: {config.folds} folds count from 0.")
+    out, findings = locate(config.out), Findings()
+    inputs = [config.source, *(name for name in config.labels if name != "none")]
+    with (
+        reporting_outages(out),
+        claimed(out, "dataset.json", [out], inputs) as lease,
+        tempfile.TemporaryFile() as spool,
+    ):
+        earlier = pack_to_follow(config, earlier_pack(out))
+        files, scan = source_files(config), Scan(Spool(spool), Spool(spool), Spool(spool), Spool(spool))
+        if tables := case_tables(files, config):
+            found, schema = find_rows(tables, files, config, findings)
+        else:
+            found, schema = find_items(files, config, findings), Schema({}, None)
+        found, masks = _read(found, config, scan, findings)
+        items = leave_out_leaks(found, findings)
+        sources = source_keys(items, {item: facts.digest for item, facts in scan.facts.items()})
+        make_splits(items, config, findings, earlier_splits(earlier, sources) if earlier else None)
+        pictured = [item for item in items if item.image is not None]
+        if pictured and all(item.split != "train" for item in pictured):
+            raise UserError("No training case has an image. Leave that column out with exclude=.")
+        channels = config.channels or _choose_channels(pictured, scan, findings)
+        auc = probe_shortcut(pictured, scan.pixels, findings) if config.task == "classify" else None
+        encoding, aucs = (
+            fit_encoding(items, schema, config, findings),
+            column_aucs(items, schema.kinds, findings),
+        )
+        with staging(out) as folder:
+            if items[0].record:
+                dataset, keys = _index(folder, items, scan, channels, config, masks)
+            else:
+                dataset, keys = _write(folder, items, scan, channels, config, encoding)
+            for name in SPLITS:
+                own = np.array([sources[item] for item in keys if item.split == name], "<u8")
+                write_whole(folder / f"{name}.keys.npy", npy_bytes(own))
+            classes = findings.classes if len(findings.classes) <= MOST_CLASSES else {}
+            dataset = dataclasses.replace(
+                dataset, classes=classes, audit=findings.doubts, splitting=splitting_keys(config)
+            )
+            rows = ((key, item.name, item.split, int(item.label), item.group) for item, key in keys.items())
+            write_csv(folder / "samples.csv", ("key", "source", "split", "label", "group"), rows)
+            write_csv(folder / "left_out.csv", ("source", "reason"), findings.left_out)
+            write_whole(
+                folder / "audit.html", audit_page(dataset, found, items, scan, findings, auc, aucs).encode()
+            )
+            lease.renew()
+            dataset = publish(dataset, out)
+    for name, split in dataset.splits.items():
+        counts = ", ".join(
+            f"{count} {LABEL_NAMES[Label(at)]}" for at, count in enumerate(split.labels) if count
+        )
+        print(f"{name:<12}{split.samples:>8}  {counts}")
+    print(f"Packed {len(items)} {findings.noun} into {out}. Look at {out / 'audit.html'} before training.")
+    return dataset
+
+
+def _read(
+    found: list[Item], config: PackConfig, scan: Scan, findings: Findings
+) -> tuple[list[Item], MaskEncoding | None]:
+    """The items without problems, with their duplicates marked."""
+    pictured = [item for item in found if item.image is not None]
+    with parallel(pictured, config.workers) as mapper:
+        scan_images(pictured, config.size, mapper, scan, findings)
+        found = findings.settle_problems(found, config.skip_bad)
+        masks = _load_masks(found, config, mapper, scan, findings) if config.task == "segment" else None
+    if pictured := [item for item in found if item.image is not None]:
+        mark_duplicates(pictured, scan)
+    mark_repeats([item for item in found if item.image is None], len(pictured))
+    report_duplicates(found, findings)
+    return found, masks
+
+
+def _load_masks(
+    items: list[Item], config: PackConfig, mapper: Mapper, scan: Scan, findings: Findings
+) -> MaskEncoding:
+    encoding = decide_encoding([mask for item in items for mask in scan.facts[item].masks], config, findings)
+    if several := sum(len(item.masks) > 1 for item in items):
+        findings.note(f"{several} images have several masks; each gets their union.")
+    masks, foreground = mapper(partial(load_mask, encoding, config.size), items, "Reading masks"), 0.0
+    for item, (mask, truth) in zip(items, masks, strict=True):
+        scan.masks[item], scan.truths[item] = mask, truth
+        item.label = Label.P if (mask == Label.P).any() else Label.NOT_P
+        foreground += float((mask == Label.P).mean()) / len(items)
+    findings.note(f"{foreground:.1%} of the pixels are P.")
+    if foreground > 0.5:
+        findings.doubt("Most pixels are P.", "If the masks are black on white, give positive=0.")
+    return encoding
+
+
+def _choose_channels(items: list[Item], scan: Scan, findings: Findings) -> int:
+    coloured = sum(scan.facts[item].coloured for item in items)
+    channels = 3 if coloured > 0.01 * len(items) else 1
+    if 0 < coloured < len(items):
+        findings.note(
+            f"{coloured} of the {len(items)} images have colour; all are packed "
+            f"{'in colour' if channels == 3 else 'as gray'}. channels={4 - channels} changes that."
+        )
+    return channels
+
+
+def _samples(
+    keys: dict[Item, str], split: str, scan: Scan, channels: int, with_rows: bool = False
+) -> Iterator[Sample]:
+    for item, key in keys.items():
+        if item.split == split:
+            mask, truth = (scan.masks[item], scan.truths[item].tobytes()) if item.masks else (None, None)
+            image = None if item.image is None else with_channels(scan.pixels[item], channels)
+            yield Sample(key, image, item.label, item.group, mask, item.row if with_rows else None, truth)
+
+
+def _keys(items: list[Item]) -> dict[Item, str]:
+    ordered = sorted(items, key=lambda item: SPLITS.index(str(item.split)))
+    return {item: f"s{number:08d}" for number, item in enumerate(ordered)}
+
+
+def _write(
+    folder: UPath,
+    items: list[Item],
+    scan: Scan,
+    channels: int,
+    config: PackConfig,
+    encoding: RowEncoding | None,
+) -> tuple[Dataset, dict[Item, str]]:
+    keys = _keys([items[place] for place in np.random.default_rng(config.seed).permutation(len(items))])
+    splits = {split: _samples(keys, split, scan, channels, bool(encoding)) for split in SPLITS}
+    with_truth = config.task == "segment"
+    dataset = write_dataset(
+        folder, config.task, config.positive, splits, encoding=encoding, with_truth=with_truth
+    )
+    return dataset, keys
+
+
+def _index(
+    folder: UPath,
+    items: list[Item],
+    scan: Scan,
+    channels: int,
+    config: PackConfig,
+    encoding: MaskEncoding | None,
+) -> tuple[Dataset, dict[Item, str]]:
+    keys, statistics = _keys(items), PixelStatistics()
+    for sample in _samples(keys, "train", scan, channels):
+        statistics.add(sample)
+    indexes = {split: index_split([item for item in items if item.split == split]) for split in SPLITS}
+    dataset = write_indexes(folder, config.task, config.positive, statistics.result(), indexes)
+    masks = dataclasses.asdict(encoding) if encoding else None
+    return dataclasses.replace(dataset, foreign=True, mask_encoding=masks), keys

@@ -1,0 +1,1 @@
+"""A file for each layout in which cases and labels come."""

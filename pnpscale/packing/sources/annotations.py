@@ -1,0 +1,118 @@
+"""Classes, splits and patients from rows of named cells: a table's, or a WebDataset sample's fields."""
+
+import re
+from collections import defaultdict
+
+from pnpscale.config.pack import PackConfig
+from pnpscale.decode.cells import MISSING
+from pnpscale.decode.labels import label_key
+from pnpscale.decode.tables import column_key
+from pnpscale.packing.items import Findings, Item, split_named
+from pnpscale.packing.sources.label_tables import SPLIT_COLUMNS
+from pnpscale.render.text import short_list
+from pnpscale.system.errors import UserError
+
+Rows = list[tuple[Item, dict[str, str]]]
+
+LABEL_COLUMNS = ("label", "labels", "class", "cls", "target")
+PATIENT_COLUMN = re.compile(
+    r"(patient|subject|person|participant|case|lesion)_?(id|no|number)|patient|subject"
+)
+
+
+def classes_from_rows(items: list[Item], rows: Rows, config: PackConfig, findings: Findings) -> str:
+    """Like the next two, returns the column that it used."""
+    column = _label_column(rows, config)
+    findings.note(f"Labels come from the column '{column}'.")
+    cells = _cells(rows, column, findings)
+    named = list(map(label_key, config.positive + config.ambiguous))
+    for item in items:
+        if item in cells:
+            # One of several findings, as in `Effusion|Mass`, is enough for P.
+            parts = {label_key(part): part.strip() for part in [*re.split("[|;,]", cells[item]), cells[item]]}
+            several = not re.fullmatch(r"[\d,]+", cells[item])  # not a decimal comma
+            item.category = next((parts[key] for key in named if several and key in parts), cells[item])
+        else:
+            findings.problems.append((item.name, f"it has no label in the column '{column}'"))
+    return column
+
+
+def splits_from_rows(rows: Rows, config: PackConfig, findings: Findings) -> str:
+    if config.split_column:
+        column = _existing(rows, "split_column", config.split_column)
+    else:
+        named = (key for key in SPLIT_COLUMNS if any(split_named(row.get(key, "")) for _, row in rows))
+        if not (column := next(named, "")):
+            return ""
+    findings.note(f"Splits come from the column '{column}'.")
+    for item, cell in _cells(rows, column, findings).items():
+        item.split = split_named(cell)
+        if not item.split:
+            findings.problems.append(
+                (item.name, f"its split '{cell}' is not train, val, calibration or test")
+            )
+    return column
+
+
+def patients_from_rows(rows: Rows, group: str | None, findings: Findings) -> str:
+    """Nothing if `group` is no column or, without `group`, no column plainly holds patients."""
+    fitting = (
+        key
+        for key in _columns(rows)
+        if (key == column_key(group) if group else PATIENT_COLUMN.fullmatch(key))
+    )
+    if not (column := max(fitting, key=lambda key: "lesion" not in key and "case" not in key, default=None)):
+        return ""
+    cells = _cells(rows, column, findings)
+    for item, cell in cells.items():
+        item.patient = label_key(cell)
+    findings.note(
+        f"Each of the {len({item.patient for item in cells})} values of '{column}' stays in one split."
+    )
+    if missing := {item.name for item, _ in rows if item not in cells}:
+        findings.doubt(
+            f"{len(missing)} cases have no '{column}', so each counts as a patient of its own.",
+            f"They are {short_list(missing)}.",
+        )
+    return column
+
+
+def _label_column(rows: Rows, config: PackConfig) -> str:
+    if config.label_column:
+        return _existing(rows, "label_column", config.label_column)
+    columns = [key for key in _columns(rows) if key not in (*SPLIT_COLUMNS, column_key(config.group or ""))]
+    if usual := [key for key in LABEL_COLUMNS if key in columns]:
+        columns = usual
+    wanted = set(map(label_key, config.positive))
+    fitting = [key for key in columns if wanted <= {label_key(row.get(key, "")) for _, row in rows}]
+    if len(fitting or columns) != 1:
+        raise UserError(
+            f"Say which column holds the labels with label_column=: {short_list(fitting or columns, 30)}."
+        )
+    return (fitting or columns)[0]
+
+
+def _columns(rows: Rows) -> list[str]:
+    return list(dict.fromkeys(key for _, row in rows for key, cell in row.items() if cell))
+
+
+def _existing(rows: Rows, setting: str, name: str) -> str:
+    if column_key(name) not in (columns := _columns(rows)):
+        raise UserError(
+            f"{setting}={name} is not one of the columns, which are: {short_list(columns, 30) or 'none'}."
+        )
+    return column_key(name)
+
+
+def _cells(rows: Rows, column: str, findings: Findings) -> dict[Item, str]:
+    """Each item's one value. Rows that disagree are a problem."""
+    values: dict[Item, dict[str, str]] = defaultdict(dict)
+    for item, row in rows:
+        if (key := label_key(row.get(column, ""))) not in MISSING:
+            values[item][key] = row[column]
+    for item, found in values.items():
+        if len(found) > 1:
+            findings.problems.append(
+                (item.name, f"its rows disagree on '{column}': {short_list(found.values())}")
+            )
+    return {item: min(found.values()) for item, found in values.items()}

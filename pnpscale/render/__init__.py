@@ -1,0 +1,1 @@
+"""Templates, figures, pictures and text."""

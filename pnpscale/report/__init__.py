@@ -1,1 +1,0 @@
-"""What a person reads: progress, summaries and pages."""

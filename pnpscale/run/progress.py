@@ -1,0 +1,107 @@
+"""The one display of a running job, drawn from its journals."""
+
+import contextlib
+import itertools
+import time
+from typing import Any, Self, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from pnpscale.evaluation.wording import start_lines
+from pnpscale.run.job import Job
+from pnpscale.system.errors import UserError
+from pnpscale.system.journal import FLUSH_SECONDS, Follower
+from pnpscale.system.storage import reporting_outages
+
+PLAIN_LINES = 10  # in a whole run, where the output is not a terminal
+
+
+class Display:
+    def __init__(self, job: Job, terminal: TextIO) -> None:
+        self._job = job
+        self._console = Console(file=terminal, markup=False, highlight=False, soft_wrap=True)
+        columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
+        self._bar = Progress(
+            *columns,
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=2,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting workers", total=job.steps)
+        self._metrics, self._edits = (
+            Follower(job.folder / "metrics.jsonl"),
+            Follower(job.folder / "edits.jsonl"),
+        )
+        self._latest: dict[str, Any] = {}
+        self._lines = self._edited_at = 0
+        self._polled = 0.0
+        self.records = 0  # how many lines of metrics have been read
+        self.furthest = 0  # the highest step among them
+
+    def __enter__(self) -> Self:
+        job = self._job
+        self._console.print(
+            f"{job.task.activity} on {job.dataset.splits['train'].samples:,} samples: "
+            f"{job.steps:,} steps of {job.batch_size}, in {job.folder}"
+        )
+        for line in start_lines(job.start.parts):
+            self.say(line)
+        self._notices = {_notice(record) for record in Follower(job.folder / "metrics.jsonl").new_records()}
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def poll(self) -> None:
+        """Update, but no more often than the journals change."""
+        if time.monotonic() - self._polled > FLUSH_SECONDS / 2:
+            self.update()
+
+    def update(self) -> None:
+        # A store that cannot be read just now is no reason to end the run.
+        with contextlib.suppress(OSError, UserError), reporting_outages(self._job.folder):
+            self._show_metrics()
+            self._show_edits()
+        self._polled = time.monotonic()
+
+    def _show_metrics(self) -> None:
+        for record in self._metrics.new_records():
+            self._latest |= record
+            self.records, self.furthest = self.records + 1, max(self.furthest, record["step"])
+            if "notice" in record and _notice(record) not in self._notices:
+                self._notices.add(_notice(record))
+                self.say(f"step {record['step']:>6}  {record['notice']}")
+        if self._latest:
+            step = self._latest["step"]
+            shown = (
+                name
+                for name in ("loss", "val_loss", "val_auc", "val_dice", "val_probe_auc", "val_effective_rank")
+                if self._latest.get(name) is not None
+            )
+            text = "  ".join(f"{name.replace('_', ' ')} {self._latest[name]:.3f}" for name in shown)
+            self._bar.update(self._task, completed=step, description=text)
+            if self._bar.disable and (lines := step * PLAIN_LINES // self._job.steps) > self._lines:
+                self._lines = lines
+                self._console.print(f"step {step:>6}  {text}")
+
+    def _show_edits(self) -> None:
+        new = [edit for edit in self._edits.new_records() if edit["step"] > self._edited_at]
+        self._edited_at = new[-1]["step"] if new else self._edited_at
+        made = (edit for edit in new if edit["action"] != "skip")
+        for (step, action), edits in itertools.groupby(made, lambda edit: (edit["step"], edit["action"])):
+            sign = "+" if action == "grow" else "-"
+            layers = ", ".join(f"{edit['layer']} {sign}{len(edit['groups'])}" for edit in edits)
+            self._console.print(f"step {step:>6}  {action} {layers}")
+
+
+def _notice(record: dict[str, Any]) -> tuple[int, str | None]:
+    """A resume makes the display read the journal again, and each notice is to be shown once."""
+    return record["step"], record.get("notice")

@@ -1,0 +1,149 @@
+"""The model at step 0: new, on a pretrained backbone, or carried over from an earlier run."""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+
+from pnpscale.config.train import ModelConfig, TrainConfig
+from pnpscale.data.dataset import Dataset
+from pnpscale.deploy.description import Description, read_description, read_known
+from pnpscale.deploy.known_cases import TRAINED, KnownCases, known_among
+from pnpscale.inputs.combined import Inputs
+from pnpscale.model.architecture import Architecture
+from pnpscale.sen.budget import starting_architecture
+from pnpscale.system.errors import UserError
+from pnpscale.system.storage import locate
+from pnpscale.tasks import TASKS
+from pnpscale.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class StartingModel:
+    config: TrainConfig
+    dataset: Dataset
+
+    @cached_property
+    def origin(self) -> Description | None:
+        return read_description(locate(self.config.init)) if self.config.init else None
+
+    @property
+    def audit(self) -> list[str]:
+        """A shortcut that the earlier model has learned comes along with its weights."""
+        inherited = self.origin.provenance.get("audit", []) if self.origin else []
+        own = self.dataset.audit
+        return own + [f"In the data of init: {text}" for text in inherited if text not in own]
+
+    def known(self) -> list[KnownCases]:
+        """The cases whose labels the earlier model has learned from."""
+        known = read_known(locate(self.config.init)) if self.config.init else []
+        return [cases for cases in known if cases.use in TRAINED]
+
+    def met_before(self) -> dict[str, np.ndarray]:
+        """Which held-out samples cannot serve as such. Those that only validated may do so again."""
+        uses = {"val": ("train",), "calibration": TRAINED, "test": TRAINED}
+        known = self.known() if self.task.labelled else []
+        return {split: known_among(self.dataset, split, known, uses[split]) for split in uses if known}
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        own, origin = self.dataset.preprocessing, self.origin.preprocessing if self.origin else None
+        for each in Inputs(own):
+            own = each.for_model(own, origin, each.tokenizer(self.config, self._model_config().backbone))
+        return Inputs(own)
+
+    @property
+    def task(self) -> Task:
+        return cast(Task, self._empty.task)
+
+    @cached_property
+    def carried(self) -> list[str]:
+        """The parts that start from trained weights. A layer counts even if it had no groups."""
+        new = self._empty
+        parts = ["backbone"] if new.backbone else []
+        if not self.origin:
+            return parts
+        old = self.origin.architecture
+        layers = (
+            name
+            for name, layer in new.layers.items()
+            if name in old.layers
+            and dataclasses.replace(old.layers[name], positions=layer.positions, follows=layer.follows)
+            == layer
+        )
+        parts += [*layers, *(name for name, shape in new.ungated.items() if old.ungated.get(name) == shape)]
+        unfit = [name for each in self.inputs for name in each.unfit_parts(self.origin.preprocessing)]
+        unfit += [] if "head" in parts else ["bias"]
+        return [name for name in parts if name not in unfit]
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        """A layer that is carried over keeps its groups, and gets more if a new model would have more."""
+        inherited = self.inherited
+        usual = starting_architecture(self.config.sen, inherited)
+        counts = {
+            name: inherited.count(name)
+            if name in inherited.frozen
+            else max(inherited.count(name), usual.count(name))
+            for name in inherited.layers
+        }
+        return inherited.with_groups({name: list(range(count)) for name, count in counts.items()})
+
+    @property
+    def parts(self) -> dict[str, list[str]]:
+        """What the user is told."""
+        model = self.architecture
+        present = [*(["backbone"] if model.backbone else []), *model.groups, *model.ungated]
+        had = [name for name in self.carried if name not in model.layers or self.inherited.count(name)]
+        return {
+            "carried": had,
+            "new": [name for name in present if name not in had],
+            "frozen": [name for name in present if name in model.frozen],
+        }
+
+    @cached_property
+    def inherited(self) -> Architecture:
+        """With only the groups that are carried over."""
+        new, old = self._empty, self.origin and self.origin.architecture
+        heads = [name for name, layer in new.layers.items() if layer.kind in ("head", "decoder")]
+        frozen = [
+            name for name in self.carried if self.config.freeze and name not in (*heads, "bias", "prototypes")
+        ]
+        groups = {name: list(range(old.count(name))) for name in self.carried} if old else {}
+        return dataclasses.replace(new, frozen=frozen).with_groups(groups)
+
+    @cached_property
+    def _empty(self) -> Architecture:
+        model = self._model_config()
+        tokenizers = {each.kind: each.tokenizer(self.config, model.backbone) for each in self.inputs}
+        task = TASKS[self.config.task or self.dataset.task].configured(self.config, tokenizers)
+        width = model.token_width or max(each.token_width for each in self.inputs)
+        empty = Architecture(task, tokenizers, model.stem_width, width, model.depth)
+        if model.backbone and not (empty.backbone or self.origin):
+            raise UserError(f"model.backbone is for images, and {self.dataset.root} has none.")
+        return empty
+
+    def _model_config(self) -> ModelConfig:
+        """An earlier run decides the widths and the backbone."""
+        # With a hub's prefix, timm would go online even to build the network.
+        name = self.config.model.backbone
+        own = dataclasses.replace(
+            self.config.model, backbone=name and name.removeprefix("hf-hub:").removeprefix("timm/")
+        )
+        if not self.origin:
+            return own
+        old = self.origin.architecture
+        theirs = ModelConfig(
+            old.stem_width,
+            old.token_width,
+            max(old.depth, own.depth),
+            old.backbone.name if old.backbone else None,
+        )
+        for key in ("stem_width", "token_width", "backbone"):
+            if getattr(own, key) not in (getattr(ModelConfig(), key), getattr(theirs, key)):
+                raise UserError(
+                    f"init has model.{key}={getattr(theirs, key)}, which cannot change. Leave that key out."
+                )
+        return theirs

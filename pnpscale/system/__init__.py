@@ -1,0 +1,1 @@
+"""Storage, ranks, cores and devices."""

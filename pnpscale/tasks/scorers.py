@@ -1,0 +1,71 @@
+"""A batch to fp32 logits and traits: by one pass of an operator, or in overlapping tiles."""
+
+import itertools
+import math
+
+import numpy as np
+import torch
+
+from pnpscale.data.batches import Batch
+from pnpscale.inputs.combined import Inputs
+from pnpscale.model.architecture import Shape
+from pnpscale.model.operator import Operator, Outputs
+
+OVERLAP = 0.25
+
+
+class Scorer:
+    def __init__(self, model: Operator, inputs: Inputs) -> None:
+        self.model, self._inputs = model, inputs
+
+    def __call__(self, batch: Batch) -> Outputs:
+        """`batch` has been scaled."""
+        return Outputs(*(tensor.float() for tensor in self.model(self.pieces(batch)[0], True)))
+
+    def pieces(self, batch: Batch) -> list[Batch]:
+        """What the operator itself is given."""
+        return [self._inputs.normalised(batch, self.model.dtype)]
+
+    @property
+    def passes(self) -> int:
+        return 1
+
+
+class TiledScorer(Scorer):
+    """For images that are larger than the `tile` that the model takes."""
+
+    def __init__(self, model: Operator, inputs: Inputs, tile: Shape) -> None:
+        super().__init__(model, inputs)
+        self._tile, self._shape = tile, inputs.preprocessing.shape
+        self._windows = list(itertools.product(*map(_spans, self._shape, tile)))
+
+    def __call__(self, batch: Batch) -> Outputs:
+        # A tile knows least at its edges, so it counts least there.
+        ramps = (torch.arange(1.0, side + 1, device=self.model.device) for side in self._tile)
+        weight = torch.stack(
+            torch.meshgrid(*(ramp.minimum(ramp.flip(0)) for ramp in ramps), indexing="ij")
+        ).prod(0)
+        logits, weights, each = None, weight.new_zeros(self._shape), []
+        for window, piece in zip(self._windows, self.pieces(batch), strict=True):
+            own, *others = self.model(piece, True)
+            logits = weight.new_zeros(*own.shape[:2], *self._shape) if logits is None else logits
+            logits[:, :, *window] += own * weight
+            weights[window] += weight
+            each.append(others)
+        assert logits is not None
+        return Outputs(
+            logits / weights, *(torch.stack(kind).float().mean(0) for kind in zip(*each, strict=True))
+        )
+
+    def pieces(self, batch: Batch) -> list[Batch]:
+        (whole,) = super().pieces(batch)
+        return [{name: tensor[:, *window] for name, tensor in whole.items()} for window in self._windows]
+
+    @property
+    def passes(self) -> int:
+        return len(self._windows)
+
+
+def _spans(size: int, tile: int) -> list[slice]:
+    count = math.ceil((size - tile) / (tile * (1 - OVERLAP))) + 1
+    return [slice(start, start + tile) for start in np.linspace(0, size - tile, count).round().astype(int)]

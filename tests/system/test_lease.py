@@ -1,0 +1,82 @@
+import contextlib
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from pnpscale.system.errors import UserError
+from pnpscale.system.lease import NAME, Lease
+from pnpscale.system.storage import locate
+from tests.cluster.processes import Program
+
+WORKER = """
+import sys, time
+from pnpscale.lease import follow
+from pnpscale.storage import locate
+stop_requested = follow(locate(sys.argv[1]), sys.argv[2], float(sys.argv[3]), 0.01)
+print("following", flush=True)
+while not stop_requested():
+    time.sleep(0.01)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return locate(tmp_path)
+
+
+def worker(folder, term, seconds=600):
+    program = Program(sys.executable, "-c", WORKER, str(folder), term, str(seconds))
+    program.wait_until(lambda: program.out, 0.02)
+    return program
+
+
+def abandoned(folder):
+    """Leaves the lease of a cluster's killed command, and returns its term."""
+    with Lease(folder, 0.3, private=False) as lease:
+        term, content = lease.new_term(), (folder / NAME).read_bytes()
+    (folder / NAME).write_bytes(content)
+    return term
+
+
+def test_a_live_lease_keeps_others_out_and_an_abandoned_one_expires(folder, capsys):
+    with Lease(folder, 3, private=False), pytest.raises(UserError, match="is in use by process"):
+        Lease(folder).__enter__()
+    assert not (folder / NAME).exists()
+    abandoned(folder)
+    capsys.readouterr()
+    with Lease(folder):
+        assert "Waiting up to 0.3 s" in capsys.readouterr().out
+
+
+def test_of_commands_that_start_together_one_gets_the_place(folder):
+    def take(_):
+        with contextlib.suppress(UserError):
+            return Lease(folder).__enter__()
+
+    with ThreadPoolExecutor(8) as threads:
+        (winner,) = filter(None, threads.map(take, range(8)))
+    assert winner.new_term() == json.loads((folder / NAME).read_text())["term"]
+    (folder / NAME).write_text('{"command": "another"}')
+    with pytest.raises(UserError, match="Another command has taken over"):
+        winner.renew()
+    winner.__exit__()
+
+
+@pytest.mark.slow
+def test_a_worker_exits_when_it_is_replaced_and_returns_when_it_is_asked_to(folder):
+    with (
+        Lease(folder, 600, private=False) as lease,
+        worker(folder, lease.new_term()) as old,
+        worker(folder, lease.new_term()) as new,
+    ):
+        assert old.finish()[::2] == (1, "This worker exits: its command has ended or replaced it.\n")
+        lease.request_stop()
+        assert new.finish()[0] == 0
+
+
+@pytest.mark.slow
+def test_the_worker_of_a_silent_command_exits(folder):
+    with worker(folder, abandoned(folder), seconds=0.9) as orphan:
+        assert orphan.finish()[::2] == (1, "This worker exits: its command shows no sign of life.\n")
