@@ -1,5 +1,7 @@
 """The packed cases on which `evaluate` and `calibrate` may try a saved model."""
 
+import math
+
 from pnpscale.band.metrics import auc
 from pnpscale.config.deploy import CalibrateConfig, EvaluateConfig
 from pnpscale.data.dataset import SPLITS, Dataset
@@ -56,7 +58,9 @@ def _check_meaning(bundle: Bundle, dataset: Dataset) -> None:
 def check_direction(bundle: Bundle, dataset: Dataset, scores: Scores) -> None:
     trained = bundle.description.provenance.get("positive", dataset.positive)
     if set(map(label_key, trained)) != set(map(label_key, dataset.positive)):
-        if (value := auc(*scores.cases)) is not None and value < 0.5:
+        counts = [side.weights.sum() for side in scores.cases]
+        chance = 2 * ((sum(counts) + 1) / max(12 * math.prod(counts), 1)) ** 0.5  # two standard errors
+        if (value := auc(*scores.cases)) is not None and value < 0.5 - chance:
             raise _other_meaning(bundle, dataset, f", and its AUC here is {value:.2f}")
         print(f"P is {_named(dataset.positive)} in these cases, and was {_named(trained)} in training.")
 

@@ -1,7 +1,6 @@
 """What s3fs lacks: giving up on a silent store, and continuing a read where its connection broke."""
 
 import asyncio
-import functools
 import sys
 import time
 from typing import Any
@@ -19,7 +18,6 @@ ATTEMPTS = 5  # in a row without a byte of progress
 PATIENCE_SECONDS = 25  # after the first time-out, which itself takes 15
 
 
-@functools.cache
 def watch(store: S3FileSystem) -> None:
     """s3fs retries botocore's retries, so a hung store would keep a command silent for minutes."""
     silent_since = None
@@ -35,7 +33,7 @@ def watch(store: S3FileSystem) -> None:
         elif time.monotonic() - silent_since > PATIENCE_SECONDS:
             raise Unreachable(f"{server} does not answer. Check the store and the network, and run again.")
 
-    store.s3.meta.events.register_first("needs-retry.s3", after_attempt)
+    store.s3.meta.events.register_first("needs-retry.s3", after_attempt, unique_id=__name__)
 
 
 def read_range(path: UPath, start: int, end: int) -> bytes:

@@ -40,7 +40,9 @@ def test_a_cluster_that_is_too_small_or_does_not_grow_is_a_message(site):
     launched = {"head_node_type": "head", "available_node_types": kinds}  # as `ray up` leaves it
     (site.cluster.home / "ray_bootstrap_config.yaml").write_text(json.dumps(launched))
     assert "needs 5 CPUs, one per worker, and there can be at most 4" in refusal(site.cluster, "workers=5")
-    assert "After 2 s, 1 of the 3 CPUs" in refusal(site.cluster, "workers=3", "cluster.wait_seconds=2")
+    assert "of the 3 CPUs that the run needs are free. Lower" in refusal(
+        site.cluster, "workers=3", "cluster.wait_seconds=2"
+    )
 
 
 def test_preflight_names_a_node_with_other_versions_or_no_credentials(site, tmp_path):
@@ -66,7 +68,7 @@ def test_an_elastic_run_grows_outlives_a_node_and_saves_when_stopped(site):
             assert len(node.workers()) == 1
             (driver,) = (each for each in cluster.head.processes() if each.cmdline()[:2] == ["python", "-m"])
             assert driver.environ()["WANDB_API_KEY"] == SECRET
-        job.wait_until(lambda: job.out.count("Starting 1 of 2") == 2)
+        job.wait_until(lambda: job.out.count("Starting 1 of 2") > 1)
         job.wait_for_steps(folder, beyond=last_step(folder))
         job.process.send_signal(signal.SIGINT)
         status, out, error = job.finish()

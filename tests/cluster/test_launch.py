@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import shutil
 import signal
 import sys
@@ -15,7 +16,7 @@ from pnpscale.cluster.local import private_environment
 from pnpscale.engine.checkpoints import complete
 from pnpscale.system.storage import locate
 from tests.cluster.processes import Program, last_checkpoint, last_step, train
-from tests.harness import EAGER, SMALL, edits_made, lines, losses, summary
+from tests.harness import EAGER, SMALL, edits_made, job, lines, losses, summary
 
 
 @pytest.fixture
@@ -32,7 +33,15 @@ def test_the_private_settings(tmp_path):
     assert (Path(settings["HOME"]) / "ray_bootstrap_config.yaml").read_text() == "{}\n"
     assert (settings["RAY_USAGE_STATS_ENABLED"], settings["RAY_USAGE_STATS_REPORT_URL"]) == ("0", "disabled")
     assert settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
-    assert settings["RAY_AUTH_TOKEN"] != private_environment(tmp_path)["RAY_AUTH_TOKEN"]
+    assert (settings["RAY_AUTH_MODE"], len(settings["RAY_AUTH_TOKEN"])) == ("token", 64)
+
+
+def blocked_checkpoint(folder, step):
+    """A pipe in the place of one of its files. The run cannot get past it, however slow the test is."""
+    path = Path(folder, f"checkpoints/step-{step:09d}/.part-0000-0000.safetensors.partial")
+    path.parent.mkdir(parents=True)
+    os.mkfifo(path)
+    return path
 
 
 def private_home(command, scratch):
@@ -59,17 +68,21 @@ def test_a_killed_worker_and_driver_and_a_damaged_checkpoint_change_no_bit(
 ):
     run = *SMALL, *EAGER, "train.steps=40", "device=cpu", "workers=2", "run.checkpoint_seconds=0.1"
     reference, folder = two_ranks.train(phantoms, tmp_path / "plain", *run), locate(tmp_path / "ray")
+    job(phantoms, folder, *run)
+    edited_at = sorted({step for step, *_ in edits_made(reference)})
+    early, late = (blocked_checkpoint(folder, step) for step in edited_at[1:3])
     with train(phantoms, folder, *run) as command:
-        command.wait_until(lambda: last_checkpoint(folder), 0.02)
+        command.wait_until(lambda: last_checkpoint(folder))
         first = command.workers()
         first[0].kill()
         command.wait_until(lambda: "Resuming from the last checkpoint" in command.out)
-        saved = last_checkpoint(folder)
-        command.wait_until(lambda: last_checkpoint(folder) > saved, 0.02)
-        assert not set(first) & set(command.workers())
+        command.wait_until(lambda: not set(first) & set(command.workers()))
+        early.unlink(missing_ok=True)
+        command.wait_until(lambda: last_checkpoint(folder) >= edited_at[1])
         command.process.kill()
         while command.processes():  # or the test times out
             time.sleep(0.1)
+    late.unlink(missing_ok=True)
     next(complete(folder / "checkpoints")[-1].glob("part-*")).write_bytes(b"damage")
     with train(phantoms, folder, *run) as command:
         status, out, error = command.finish()
@@ -102,7 +115,6 @@ def test_a_run_is_private_keeps_others_out_and_saves_when_its_group_is_signalled
         assert status == 1
         assert f"is in use by process {command.process.pid}" in error
         os.killpg(command.process.pid, signal.SIGINT)  # as a terminal does
-        os.killpg(command.process.pid, signal.SIGTERM)  # as `timeout` does
         status, out, error = command.finish()
     assert (status, error) == (128 + signal.SIGINT, "")
     assert f"Add run.dir={folder} to resume" in out
@@ -136,3 +148,15 @@ def test_workers_that_cannot_connect_give_the_backends_own_error_and_are_not_ret
     assert status == 1
     assert error.startswith("error: The workers could not connect through gloo: makeDeviceFor")
     assert "Resuming" not in out
+
+
+@pytest.mark.slow
+def test_a_sweep_trains_twice_in_one_process_and_reports_to_ray(phantoms, tmp_path):
+    with train(
+        phantoms, tmp_path, *SMALL, "train.steps=4", "device=cpu", "seed=1,2", "--multirun"
+    ) as command:
+        assert command.finish()[::2] == (0, "")
+    assert losses(tmp_path / "0") != losses(tmp_path / "1")
+    assert summary(tmp_path / "1")["steps"] == 4
+    log = (tmp_path / "1/train.log").read_text()
+    assert re.search(r"Reporting training result.*step-000000004.*val_auc", log)

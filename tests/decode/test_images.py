@@ -93,7 +93,7 @@ COLOUR_FILES = {
 )
 def test_one_picture_gives_the_same_pixels_however_it_is_saved(original, content, channels):
     pixels, shape = load_image(content, [24, 24], channels)
-    assert shape == (40, 48) and pixels.shape == (24, [24, 24], channels)
+    assert shape == (40, 48) and pixels.shape == (24, 24, channels)
     np.testing.assert_array_equal(pixels, load_image(original, [24, 24], channels)[0])
 
 
@@ -148,6 +148,6 @@ def test_an_array_with_channels_first_is_refused():
 
 
 def test_reading_images_imports_nothing_heavy():
-    code = "import sys, pnpscale.data.images; print(*sys.modules)"
+    code = "import sys, pnpscale.decode.images; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "scipy", "sklearn", "pydicom", "tifffile", "s3fs"} & set(loaded.split())

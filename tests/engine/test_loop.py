@@ -123,7 +123,7 @@ def test_segmentation_learns_and_its_summary_matches_the_predicted_masks(two_ran
     cases, test = read_split(phantoms, "test"), summary(tmp_path)["test"]
     model = pnpscale.load(tmp_path)
     masks, truth = (
-        np.stack([answer.mask for answer in model.predict(cases["images"])]),
+        np.stack([answer.band_mask for answer in model.predict(cases["images"])]),
         cases["masks"] == 1,
     )
     missed = pd.Series(

@@ -54,7 +54,7 @@ def peak_of_a_run(job):
     [
         ("train", ["train.batch_size=64", "run.report=true"]),
         ("train", ["task=segment", "train.batch_size=64", "train.recompute=true", "zero.stage=3"]),
-        ("train", ["task=segment", "data.crop=16", "train.accumulation=2", "zero.stage=2"]),
+        ("train", ["task=segment", "data.crop=24", "train.accumulation=2", "zero.stage=2"]),
         ("train", ["model.token_width=256", "train.batch_size=32"]),
         ("pretrain", ["ssl=dino", "ssl.prototypes=16", "train.batch_size=32"]),
     ],
@@ -73,7 +73,7 @@ def test_overlapped_ranks_wait_once_as_the_backward_pass_ends(two_gpus, phantoms
     run = job(phantoms, tmp_path, "precision=bf16", "train.log_every=10", f"zero.stage={stage}")
     waits = two_gpus.run(waits_in_steps, run)[0]
     assert waits[:4] == ["independent_gradient_partition_epilogue"] * 4
-    assert set(waits[4:]) == {"_pulse", "total"}
+    assert set(waits[4:]) == {"take_steps", "total"}
 
 
 def weights_present():

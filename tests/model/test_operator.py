@@ -21,7 +21,7 @@ def test_stated_flops_and_parameters_are_what_torch_counts(task, size, channels)
     with FlopCounterMode(display=False) as counter:
         logits = model(batch).logits
         logits.sum().backward()
-    assert logits.shape == batch["labels"].shape
+    assert logits.shape == batch["labels"][:, None].shape
     assert counter.get_total_flops() == 2 * shape.training_flops
     assert sum(parameter.numel() for parameter in model.parameters()) == shape.parameters
 

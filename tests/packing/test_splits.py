@@ -15,7 +15,10 @@ from tests.data.examples import encoded, picture
 
 def items_of(positives, negatives):
     labels = [Label.P] * positives + [Label.NOT_P] * negatives
-    return [Item(str(at), np.empty(0), label=label, picture=at, look=at) for at, label in enumerate(labels)]
+    return [
+        Item(str(at), np.empty(0), label=label, duplicate_set=at, similar_set=at)
+        for at, label in enumerate(labels)
+    ]
 
 
 def split(items, **settings):
@@ -34,7 +37,7 @@ def test_no_patient_or_picture_is_on_two_sides(seed):
         )
     counts, _ = split(items, seed=seed)
     assert len(counts) == 8
-    for key in ("patient", "picture", "look"):
+    for key in ("patient", "duplicate_set", "similar_set"):
         assert len({(getattr(i, key), i.split) for i in items}) == len({getattr(i, key) for i in items})
 
 
@@ -72,7 +75,7 @@ def test_the_later_split_keeps_a_shared_picture_or_patient():
     items, findings = items_of(3, 3), Findings()
     for item, name in zip(items, ["train", "val", "test", "train", "test", "train"], strict=True):
         item.split = name
-    items[0].picture = items[1].picture = items[2].picture
+    items[0].duplicate_set = items[1].duplicate_set = items[2].duplicate_set
     items[3].patient = items[4].patient = "x"
     assert [item.name for item in leave_out_leaks(items, findings)] == ["2", "4", "5"]
     assert [name for name, _ in findings.left_out] == ["0", "1", "3"]

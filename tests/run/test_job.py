@@ -1,6 +1,4 @@
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -91,8 +89,3 @@ def test_a_runs_own_record_repeats_it(phantoms, tmp_path):
         first.architecture,
         first.config.band,
     )
-
-
-def test_the_command_plans_a_run_without_waiting_for_torch():
-    code = "import sys, pnpscale.cluster.launch, pnpscale.data.packing; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

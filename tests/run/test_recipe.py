@@ -42,7 +42,7 @@ def recipe(phantoms, samples, *keys):
     config, dataset = parse("train", TrainConfig, keys), Dataset.open(phantoms)
     train = dataclasses.replace(dataset.splits["train"], labels=[samples // 2, samples // 2, 0, 0])
     dataset = dataclasses.replace(dataset, splits=dataset.splits | {"train": train})
-    return recipe_for(config, dataset, StartingModel(config, dataset, config.task or "classify").architecture)
+    return recipe_for(config, dataset, StartingModel(config, dataset).architecture)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from pnpscale.system.errors import UserError
 from pnpscale.system.storage import locate
 from tests.harness import SHORT, edits_made, job, losses, model_of, random_batch, summary
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 WIDTHS = "model.stem_width=16", "model.token_width=null"
 
 

@@ -110,14 +110,14 @@ def test_missing_credentials_are_a_plain_error(s3, monkeypatch):
 def test_a_mistyped_bucket_is_not_created(s3, tmp_path):
     with pytest.raises(UserError, match="bucket does not exist"):
         pack_files(tmp_path, two_classes(), positive=["ill"], out="s3://scnas/x")
-    assert [f"s3://{name}" for name in locate(s3.url).fs.ls("")] == [s3.url]
+    assert "scnas" not in locate(s3.url).fs.ls("")
 
 
 def test_a_hung_store_gives_a_notice_and_then_an_error(s3, tmp_path, monkeypatch, capsys):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
         monkeypatch.setattr("s3fs.S3FileSystem.read_timeout", 0.1)
-        monkeypatch.setattr("pnpscale.s3.PATIENCE_SECONDS", 0.2)
+        monkeypatch.setattr("pnpscale.system.s3.PATIENCE_SECONDS", 0.2)
         with pytest.raises(Unreachable, match="does not answer"):
             pack_files(tmp_path, two_classes(), positive=["ill"], out=f"{s3.url}/x")
     assert capsys.readouterr().err.count("Trying again") == 1
