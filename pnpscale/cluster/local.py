@@ -11,6 +11,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 from pnpscale.cluster import reaper
 
 REAL_HOME = "PNPSCALE_REAL_HOME"
@@ -67,11 +69,20 @@ def private_ray(cpus: int) -> Iterator[None]:
             import ray
 
             stack.callback(ray.shutdown)
+            stack.callback(_end_helpers, scratch)
             ray.init(
                 "local", num_cpus=cpus, include_dashboard=False, object_store_memory=2**27, _temp_dir=scratch
             )
         restore_home()
         yield
+
+
+def _end_helpers(scratch: str) -> None:
+    """Ray would wait a second for each, since they do not hear its SIGTERM. It needs the two that stay."""
+    for process in reaper.marked(reaper.MARK, scratch):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.name() not in ("gcs_server", "raylet") and reaper.__file__ not in process.cmdline():
+                process.kill()
 
 
 @contextlib.contextmanager
