@@ -52,7 +52,7 @@ def clinic(count=120, seed=0):
         }
         rows.append(
             {
-                "Record ID": f"r{number}",
+                "Record ID": f"r{seed or ''}{'-' * bool(seed)}{number}",
                 **fields,
                 "Note": note(random, "so, ok"),
                 "Outcome": "ill" if ill else "well",

@@ -17,18 +17,41 @@ class PackConfig:
     source: str = setting(
         REQUIRED,
         "A folder, zip or URL with class folders, images and a label table, images and masks, or "
-        "WebDataset shards; a MedMNIST .npz file; or a CSV, TSV or Parquet table with a row per case.",
+        "WebDataset shards; a MedMNIST .npz file; or a CSV, Excel or Parquet table with a row per case.",
     )
     out: str = setting(REQUIRED, "The folder or URL to write: new, empty, or an earlier pack to replace.")
     task: str = setting("classify", "One label per image, or per pixel.", choices=("classify", "segment"))
     positive: list[str] = setting(
         [],
         "The class folders or label values that mean P, as in positive=[2,3,4]. The rest mean not-P. "
-        "For task=segment these are mask values or colours (#ff0000), by default all but 0.",
+        "For task=segment these are mask values, colours (#ff0000) or outlines' names, by default all but 0.",
     )
     ambiguous: list[str] = setting([], "The classes or mask values that are neither P nor not-P.")
     ignore: list[str] = setting([], "The mask values that do not count, or classes to pack without a label.")
-    size: int = setting(64, "Images are squashed to a square with this side.", least=8, most=2048)
+    negative: list[str] = setting([], "Labels that are not-P although they contain a positive class's name.")
+    blank: str | None = setting(
+        None, "What an empty label cell means.", choices=("not-P", "ambiguous", "unlabelled")
+    )
+    any_row: bool = setting(
+        False, "Each row of a case is one of its findings, so one positive row makes it P."
+    )
+    intensity: list[str] = setting(
+        [],
+        "For images of more than 8 bits, the values of black and white, as in [-160,240], or each for a "
+        "scale per image. By default one scale is chosen from the whole set.",
+    )
+    masks_follow: str | None = setting(
+        None,
+        "Whether masks were drawn on images as EXIF has them shown, or as stored.",
+        choices=("shown", "stored"),
+    )
+    size: Any = setting(
+        None,
+        "The side, or [HEIGHT,WIDTH], that images are stored at. By default their usual shape, shrunk to "
+        "about 224 pixels a side unless masks have thin structures.",
+        least=8,
+        most=2048,
+    )
     channels: int | None = setting(None, "By default 3 if the images have colour.", choices=(1, 3))
     group: str | None = setting(
         None,
@@ -37,7 +60,7 @@ class PackConfig:
     )
     labels: list[str] = setting(
         [],
-        "CSV or TSV files with a row per image, or a folder of them; by default those in the source. "
+        "Tables with a row per image, COCO files, or a folder of them; by default those in the source. "
         "labels=none packs the images without labels.",
     )
     label_column: str | None = setting(None, "The table's column of labels, if that is not evident.")

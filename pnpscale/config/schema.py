@@ -66,7 +66,7 @@ def check_values(config: Any) -> None:
 def _unmet(value: Any, choices: tuple[Any, ...], least: Any, most: Any, between: Any, help: str) -> str:
     if choices and value not in choices:
         return "one of " + ", ".join(map(str, choices))
-    if least is not None and not value >= least:
+    if least is not None and (isinstance(value, str) or not value >= least):
         return f"at least {least}"
     if most is not None and not value <= most:
         return f"at most {most}"

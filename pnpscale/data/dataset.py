@@ -12,6 +12,7 @@ import numpy as np
 from upath import UPath
 
 from pnpscale.data.row_encoding import RowEncoding
+from pnpscale.decode.pixels import Scale
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import Location, locate, read_manifest, write_manifest
 
@@ -67,12 +68,20 @@ class Preprocessing:
     mean: list[float]  # per channel, on the 0-1 scale, over the training split
     std: list[float]
     rows: RowEncoding | None = None
+    scale: Scale | None = None  # without one, each image of more than 8 bits goes by its own depth
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Preprocessing":
         rows = RowEncoding.from_json(saved["rows"]) if saved.get("rows") else None
         shape = saved["shape"] if "shape" in saved else [saved["size"]] * 2  # earlier formats have a side
-        return cls(shape, saved["channels"], saved["mean"], saved["std"], rows)
+        return cls(
+            shape,
+            saved["channels"],
+            saved["mean"],
+            saved["std"],
+            rows,
+            Scale(**saved["scale"]) if saved.get("scale") else None,
+        )
 
 
 @dataclass(frozen=True)

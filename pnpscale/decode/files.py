@@ -1,14 +1,16 @@
 """The files of a folder, a zip or a URL, as one sorted list."""
 
 import os
+import re
 import tempfile
 import unicodedata
+import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -17,7 +19,7 @@ from upath import UPath
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import is_local, locate, read_bytes, read_chunks, real_path, reporting_outages
 
-MAX_FILE_BYTES = 2**30
+MAX_FILE_BYTES = 300 * 2**20  # of an image
 # Volumes are listed too, so that they are refused by name and not passed over.
 VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mgz")
 IMAGE_SUFFIXES = (
@@ -35,6 +37,13 @@ class SourceFile:
     size: int
     member: str | None = None  # its name in a zip
     offset: int | None = None  # its place in a tar
+
+    @contextmanager
+    def opened(self) -> Iterator[IO[bytes]]:
+        """For a file that is not to be held in memory."""
+        in_zip = self.member and _open_zip(self.path, self.path.stat().st_mtime).open(self.member)
+        with in_zip or self.path.open("rb") as file:
+            yield file
 
     def read(self, limit: int | None = None) -> bytes:
         """The content, or its first `limit` bytes."""
@@ -94,7 +103,10 @@ def is_image(file: SourceFile) -> bool:
 
 
 def is_dicom(content: bytes) -> bool:
-    return content[128:132] == b"DICM"
+    """Older files have no preamble, and begin with a tag of group 8."""
+    return content[128:132] == b"DICM" or bool(
+        re.match(rb"\x08\0[\0-\x16]\0|\0\x08\0[\0-\x16][A-Z]{2}", content)
+    )
 
 
 def without_suffix(name: str) -> str:
@@ -120,7 +132,9 @@ def _walk_local(
     for entry in list(os.scandir(folder)):
         # A name that is not UTF-8 could not be written to any report.
         name = prefix + os.fsencode(entry.name).decode(errors="backslashreplace")
-        if not entry.is_dir():
+        if entry.is_symlink() and not Path(entry.path).exists():  # it leads nowhere, or to itself
+            yield SourceFile(name, UPath(entry.path), 0)
+        elif not entry.is_dir():
             yield SourceFile(name, UPath(entry.path), entry.stat().st_size if entry.is_file() else 0)
         elif with_litter or not is_litter(entry.name):
             yield from _walk_local(Path(entry.path), name + "/", (*ancestors, real), with_litter)
@@ -134,7 +148,7 @@ def _walk_remote(root: UPath) -> Iterator[SourceFile]:
 
 
 def _list_zip(path: UPath) -> list[SourceFile]:
-    local = path if is_local(path) else UPath(_download(path).name)
+    local = path if is_local(path) else UPath(_download(path))
     try:
         members = _open_zip(local, local.stat().st_mtime).infolist()
     except zipfile.BadZipFile:
@@ -159,13 +173,22 @@ def _open_zip(path: UPath, modified: float) -> zipfile.ZipFile:
     return zipfile.ZipFile(path.path)
 
 
-_downloads: list[IO[bytes]] = []  # deleted when the process ends
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
 
 
-def _download(path: UPath) -> IO[bytes]:
+def scratch_folder() -> Path:
+    """It is deleted when the process ends."""
+    return Path(_scratch().name)
+
+
+def scratch_file(suffix: str) -> Path:
+    return scratch_folder() / (uuid.uuid4().hex + suffix)
+
+
+def _download(path: UPath) -> Path:
     """Members are read in any order by many processes, which a remote file would make very slow."""
-    copy = tempfile.NamedTemporaryFile(suffix=".zip")  # noqa: SIM115
-    _downloads.append(copy)
-    copy.writelines(read_chunks(path))
-    copy.flush()
+    with (copy := scratch_file(".zip")).open("wb") as file:
+        file.writelines(read_chunks(path))
     return copy

@@ -8,8 +8,10 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Generic, TypeVar
 
+from upath import UPath
+
 from pnpscale.decode.cells import is_missing
-from pnpscale.decode.files import SourceFile, fold, is_image, list_files, without_suffix
+from pnpscale.decode.files import SourceFile, fold, is_image, list_files, scratch_folder, without_suffix
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
 
@@ -39,7 +41,9 @@ class ImageNames(Generic[Named]):
 
 
 def _parts(text: str) -> list[str]:
-    return [part for part in without_suffix(fold(text)).replace("\\", "/").split("/") if part != "."]
+    return [
+        part for part in without_suffix(fold(text)).replace("\\", "/").split("/") if part not in (".", "")
+    ]
 
 
 def _as_number(text: str) -> str:
@@ -59,8 +63,9 @@ class ImageFinder:
         """The image, if the cell names one, and what is wrong with the cell, if anything."""
         if is_missing(cell):
             return None, ""
-        if self._table.member is None and "://" not in cell and "\0" not in cell:
-            path = self._table.path.parent / cell.replace("\\", "/")
+        embedded = cell.startswith(f"{scratch_folder()}/")
+        if (self._table.member is None or embedded) and "://" not in cell and "\0" not in cell:
+            path = UPath(cell) if embedded else self._table.path.parent / cell.replace("\\", "/")
             if len(PurePosixPath(cell).name) < 256 and path.is_file():
                 return SourceFile(cell, path, path.stat().st_size), ""
         beside_table = posixpath.join(posixpath.dirname(self._table.name), cell)

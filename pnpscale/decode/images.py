@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from pnpscale.decode.files import is_dicom
-from pnpscale.decode.pixels import TOO_LARGE, check_extent, from_array, to_8_bits
+from pnpscale.decode.pixels import TOO_LARGE, Picture, Scale, check_extent, from_array, turned
 from pnpscale.system.errors import UserError
 
 # Pillow knows many more, and hands some of them to other programs.
@@ -23,42 +23,73 @@ warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit
 
 
 def load_image(
-    image: bytes | np.ndarray, shape: Sequence[int], channels: int
+    image: bytes | np.ndarray, shape: Sequence[int], channels: int, scale: Scale | None = None
 ) -> tuple[np.ndarray, tuple[int, int]]:
     """The pixels as `pack` stores them, and the height and width of the upright original."""
-    picture = decode(image) if isinstance(image, bytes) else from_array(image)
+    picture = gray_or_rgb(decode(image).rendered(scale))
     return with_channels(squash(picture, shape), channels), (picture.height, picture.width)
 
 
-def decode(content: bytes) -> Image.Image:
-    """The upright picture, as 8-bit gray or RGB."""
+def decode(image: bytes | np.ndarray) -> Picture:
+    """The file's own values. The limits are checked on the header, before any pixel is decoded."""
+    if isinstance(image, np.ndarray):
+        return from_array(image)
     with refusing_damage():
-        if is_dicom(content):
+        if is_dicom(image):
             from pnpscale.decode.dicom import read_dicom
 
-            return from_array(read_dicom(content))
-        if is_npy(content):
-            return from_array(read_npy(content))
-        image = open_upright(content)
-        if image.mode.startswith(("I", "F")):
-            return from_array(np.asarray(image))
-        return image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
+            return read_dicom(image)
+        if image.startswith(np.lib.format.MAGIC_PREFIX):
+            array = np.load(io.BytesIO(image), allow_pickle=False)
+            check_extent(math.prod(array.shape[:2]), 1)
+            return from_array(array)
+        return _tiff(image) if image.startswith(_TIFF_STARTS) else _by_pillow(image, _FORMATS)
 
 
-def open_upright(content: bytes) -> Image.Image:
-    """The file's own values. The limits are checked on the header, before any pixel is decoded."""
-    if content.startswith(_TIFF_STARTS):
-        return _open_tiff(content)
-    image = Image.open(io.BytesIO(content), formats=_FORMATS)
-    # A camera's JPEG may carry a preview as a second frame.
-    check_extent(image.width * image.height, 1 if image.format == "MPO" else getattr(image, "n_frames", 1))
-    if image.format == "PNG" and content[_PNG_DEPTH] == 16 and not image.mode.startswith("I"):
+def gray_or_rgb(image: Image.Image) -> Image.Image:
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _by_pillow(content: bytes, formats: tuple[str, ...]) -> Picture:
+    image = Image.open(io.BytesIO(content), formats=formats)
+    # A camera's JPEG may carry a preview as a second frame, and so may a TIFF.
+    frames = 1 if image.format in ("MPO", "TIFF") else getattr(image, "n_frames", 1)
+    is_deep = image.format == "PNG" and content[_PNG_DEPTH] == 16
+    check_extent(image.width * image.height, frames, 2 * len(image.getbands()) if is_deep else 1)
+    orientation = image.getexif().get(_ORIENTATION, 1)
+    if is_deep:
         from imagecodecs import png_decode  # Pillow would keep only the high byte of each colour
 
-        return _upright(from_array(png_decode(content)), image.getexif().get(_ORIENTATION, 1))
-    image.load()
+        return from_array(turned(png_decode(content), orientation), orientation=orientation)
+    image.load()  # which also turns a TIFF upright
     ImageOps.exif_transpose(image, in_place=True)
-    return image
+    return Picture(np.asarray(image) if image.mode[0] in "IF" else image, orientation)
+
+
+def _tiff(content: bytes) -> Picture:
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(content)) as file:
+        page = file.pages.first
+        frames = sum(not other.aspage().is_reduced for other in file.pages[1:8]) + page.imagedepth
+        pixel_bytes = page.samplesperpixel * (page.dtype.itemsize if page.dtype else 1)
+        check_extent(
+            page.imagewidth * page.imagelength,
+            (file.imagej_metadata or {}).get("images", frames),
+            pixel_bytes,
+        )
+        # Pillow cuts deep colour to its high byte, and lacks several types.
+        if page.bitspersample <= 8 and page.sampleformat == tifffile.SAMPLEFORMAT.UINT:
+            return _by_pillow(content, ("TIFF",))
+        array, orientation = page.asarray(), int(page.tags.valueof(_ORIENTATION, 1))
+        array = turned(np.moveaxis(array, 0, -1) if page.axes == "SYX" else array, orientation)
+        if page.photometric == tifffile.PHOTOMETRIC.SEPARATED:
+            inks = (array[..., :4] >> 8 * (array.itemsize - 1)).astype(np.uint8)
+            return Picture(Image.frombytes("CMYK", inks.shape[1::-1], inks.tobytes()), orientation)
+        return from_array(
+            array, orientation=orientation, inverted=page.photometric == tifffile.PHOTOMETRIC.MINISWHITE
+        )
 
 
 def is_picture(start: bytes) -> bool:
@@ -68,48 +99,14 @@ def is_picture(start: bytes) -> bool:
     return is_dicom(start) or start.startswith(_TIFF_STARTS) or any(test and test(start) for test in accepts)
 
 
-def is_npy(content: bytes) -> bool:
-    return content.startswith(np.lib.format.MAGIC_PREFIX)
-
-
-def read_npy(content: bytes) -> np.ndarray:
-    array = np.load(io.BytesIO(content), allow_pickle=False)
-    check_extent(math.prod(array.shape[:2]), 1)
-    return array
-
-
-def _open_tiff(content: bytes) -> Image.Image:
-    import tifffile
-
-    with tifffile.TiffFile(io.BytesIO(content)) as file:
-        page = file.pages.first
-        frames = sum(not other.aspage().is_reduced for other in file.pages[1:8]) + page.imagedepth
-        check_extent(page.imagewidth * page.imagelength, (file.imagej_metadata or {}).get("images", frames))
-        # Pillow cuts deep colour to its high byte, and has no 64-bit types.
-        if page.bitspersample > 8:
-            array = np.moveaxis(page.asarray(), 0, -1) if page.axes == "SYX" else page.asarray()
-            if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE:
-                array = 255 - to_8_bits(array)
-            wide = np.float32 if array.dtype.kind == "f" else np.int32
-            image = Image.fromarray(array.astype(wide)) if array.ndim == 2 else from_array(array)
-            return _upright(image, int(page.tags.valueof(_ORIENTATION, 1)))
-    image = Image.open(io.BytesIO(content), formats=["TIFF"])
-    image.load()  # which also turns a TIFF upright
-    return image
-
-
-def _upright(image: Image.Image, orientation: int) -> Image.Image:
-    image.getexif()[_ORIENTATION] = orientation
-    ImageOps.exif_transpose(image, in_place=True)
-    return image
-
-
 @contextmanager
 def refusing_damage() -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
+    except MemoryError:
+        raise UserError("there is not enough memory to decode it") from None
     except Image.DecompressionBombError:
         raise UserError(TOO_LARGE) from None
     except UnidentifiedImageError:

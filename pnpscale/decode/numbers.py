@@ -1,6 +1,5 @@
 """Numbers as people type them: with a decimal point or comma, grouped digits, a percent or currency sign."""
 
-import math
 import re
 from collections.abc import Iterable
 from functools import cached_property
@@ -13,20 +12,29 @@ _BY_MARK = {
     mark: re.compile(rf"[+-]?(?=\{mark}?\d)([1-9]\d{{0,2}}(\{other}\d{{3}})+|\d*)(\{mark}\d*)?(e[+-]?\d+)?")
     for mark, other in (".,", ",.")
 }
-_ORNAMENTS = re.compile(r"(?<=\d)[ '’](?=\d{3}(?!\d))|\s*[%$€£]\s*")
+_ORNAMENTS = re.compile(r"(?<=\d)[ '’](?=\d{3}(?!\d))| ?[%$€£] ?")
+_LIMIT = re.compile(r"([<≤>≥])=? ?(.*)")
+LARGEST = 1e100  # so that no statistic overflows
 
 
 def readings(cell: str) -> dict[str, float]:
     """Its value by each decimal mark that it could have. Empty if it is no number."""
-    if _PLAIN.fullmatch(cell) and len(cell) < 300:
+    if _PLAIN.fullmatch(cell) and len(cell) < 100:
         return dict.fromkeys("." if "." in cell else ".,", float(cell))
-    text = _ORNAMENTS.sub("", fold(cell).replace("−", "-"))
+    text = _ORNAMENTS.sub("", " ".join(fold(cell).split()).replace("−", "-"))
+    if (limit := _LIMIT.fullmatch(text)) and not _LIMIT.match(
+        limit[2]
+    ):  # too low to measure is taken as half the limit
+        return {
+            mark: value - (abs(value) / 2 or 1) * (limit[1] in "<≤")
+            for mark, value in readings(limit[2]).items()
+        }
     values = {
         mark: float(text.replace("," if mark == "." else ".", "").replace(",", "."))
         for mark, pattern in _BY_MARK.items()
         if pattern.fullmatch(text)
     }
-    return {mark: value for mark, value in values.items() if math.isfinite(value)}
+    return {mark: value for mark, value in values.items() if abs(value) < LARGEST}
 
 
 class Numbers:

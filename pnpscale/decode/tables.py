@@ -1,4 +1,4 @@
-"""The one reader of tables: a CSV, TSV or Parquet file to cells of text."""
+"""The one reader of tables: a CSV, TSV, Parquet or spreadsheet file to cells of text."""
 
 import csv
 import io
@@ -10,14 +10,15 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pnpscale.decode.files import MAX_FILE_BYTES, SourceFile, fold
+from pnpscale.decode.files import SourceFile, fold, scratch_file
+from pnpscale.decode.images import is_picture
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
 
-SPREADSHEETS = (".xls", ".xlsx", ".ods")
+SPREADSHEETS = (".xls", ".xlsx", ".xlsm", ".ods")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq", *SPREADSHEETS)
 _NOT_CASES = re.compile(r"\.txt$|submission|predictions\.csv$")
-MOST_CELLS = 50_000_000
+MOST_CELLS, MOST_BYTES = 50_000_000, 2**30
 _PROBED_CHARACTERS, _TITLE_ROWS = 2**18, 30
 csv.field_size_limit(2**30)
 
@@ -51,11 +52,11 @@ def read_rows(
     file: SourceFile, is_expected: Callable[[str], object], separators: str = "\t;,|"
 ) -> tuple[list[list[str]], str]:
     """The rows that are not empty, and their separator: the one that leaves the most expected cells."""
-    if file.size > MAX_FILE_BYTES:
-        raise UserError(f"{file.name} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
     if file.name.lower().endswith((".parquet", ".pq")):
         return _parquet(file), ""
-    text = _text_of(file)
+    if file.name.lower().endswith(SPREADSHEETS):
+        return _spreadsheet(file, is_expected), ""
+    text = text_of(file)
     try:
         separator = max(
             separators, key=lambda each: _fit(_split(text[:_PROBED_CHARACTERS], each), is_expected)
@@ -97,10 +98,32 @@ def table_of(name: str, columns: Mapping[Any, Iterable[Any]]) -> Table:
 
 
 def _as_text(value: Any) -> str:
+    """An embedded file becomes the path of a temporary copy."""
+    value = value["bytes"] or value.get("path") if isinstance(value, dict) and "bytes" in value else value
+    if isinstance(value, bytes) and is_picture(value[:132]):
+        (copy := scratch_file(".png")).write_bytes(value)  # images are recognised by their content
+        return str(copy)
+    value = value.decode(errors="replace") if isinstance(value, bytes) else value
     missing = (
         value is None or (isinstance(value, float) and math.isnan(value)) or str(value) in ("<NA>", "NaT")
     )
     return "" if missing else str(value).strip()
+
+
+def text_of(file: SourceFile) -> str:
+    try:
+        text = _content(file).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{file.name} is not UTF-8 text. Save it as CSV UTF-8.") from None
+    if "\0" in text:
+        raise UserError(f"{file.name} holds NUL bytes, as UTF-16 and binary files do. Save it as CSV UTF-8.")
+    return text
+
+
+def _content(file: SourceFile) -> bytes:
+    if file.size > MOST_BYTES:
+        raise UserError(f"{file.name} is larger than the limit of {MOST_BYTES >> 20} MiB.")
+    return file.read(file.size)
 
 
 def _parquet(file: SourceFile) -> list[list[str]]:
@@ -108,24 +131,43 @@ def _parquet(file: SourceFile) -> list[list[str]]:
     from pyarrow import parquet
 
     try:
-        table = parquet.ParquetFile(io.BytesIO(file.read()))
-        _check_size(file.name, table.metadata.num_rows * table.metadata.num_columns)
-        columns = table.read().to_pydict()
+        with file.opened() as content:
+            table = parquet.ParquetFile(content, buffer_size=2**20)
+            _check_size(file.name, table.metadata.num_rows * table.metadata.num_columns)
+            at_once = max(2**24 * table.metadata.num_rows // file.size, 1)
+            batches = (
+                [column.to_pylist() for column in batch.columns] for batch in table.iter_batches(at_once)
+            )
+            return [
+                table.schema_arrow.names,
+                *(list(map(_as_text, row)) for batch in batches for row in zip(*batch, strict=True)),
+            ]
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{file.name} cannot be read as Parquet: {error}") from None
-    return [list(columns), *(list(map(_as_text, row)) for row in zip(*columns.values(), strict=True))]
 
 
-def _text_of(file: SourceFile) -> str:
-    if file.name.lower().endswith(SPREADSHEETS):
-        raise UserError(f"{file.name} is a spreadsheet. Save it as CSV UTF-8.")
+def _spreadsheet(file: SourceFile, is_expected: Callable[[str], object]) -> list[list[str]]:
+    """The one sheet that holds most of what is expected."""
+    from python_calamine import CalamineError, load_workbook
+
+    sheets = {}
     try:
-        text = file.read().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{file.name} is not UTF-8 text. Save it as CSV UTF-8.") from None
-    if "\0" in text:
-        raise UserError(f"{file.name} holds NUL bytes, as UTF-16 and binary files do. Save it as CSV UTF-8.")
-    return text
+        book = load_workbook(io.BytesIO(_content(file)))
+        for sheet in map(book.get_sheet_by_name, book.sheet_names):
+            _check_size(file.name, sheet.height * sheet.width)
+            rows = (
+                [_as_text(cell).removesuffix(".0" * isinstance(cell, float)) for cell in row]
+                for row in sheet.to_python()
+            )
+            sheets[sheet.name] = list(filter(any, rows))
+    except CalamineError as error:
+        raise UserError(f"{file.name} cannot be read as a spreadsheet: {error}") from None
+    fits = {name: _fit(rows[:2000], is_expected)[0] for name, rows in sheets.items() if rows}
+    if len(best := [name for name in fits if fits[name] == max(fits.values())]) > 1:
+        raise UserError(
+            f"The sheets {short_list(best)} of {file.name} could each be meant. Save one by itself."
+        )
+    return sheets[best[0]] if best else []
 
 
 def _split(text: str, separator: str, strict: bool = False, quoted: bool = True) -> list[list[str]]:
@@ -177,7 +219,7 @@ def _header(rows: list[list[str]], is_expected: Callable[[str], object]) -> int:
 
 
 def _trimmed(row: list[str]) -> list[str]:
-    return row[: max(place for place, cell in enumerate(row) if cell) + 1]
+    return row[: max((place for place, cell in enumerate(row) if cell), default=0) + 1]
 
 
 def _keys(name: str, header: list[str]) -> list[str]:

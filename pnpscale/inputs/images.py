@@ -69,6 +69,15 @@ class Images(Input):
             raise UserError(
                 f"{dataset.root} does not fit the model. Pack it with size={size} channels={own.channels}."
             )
+        if (
+            packed.scale
+            and own.scale != packed.scale
+            and not (own.scale and own.scale.by_depth and packed.scale.by_depth)
+        ):
+            wanted = f"[{own.scale.black!r},{own.scale.white!r}]" if own.scale else "each"
+            raise UserError(
+                f"{dataset.root} is on another scale than the model. Pack it with intensity={wanted}."
+            )
         if not self._optional and not all(dataset.index(split)["image"]["size"].all() for split in splits):
             raise UserError(f"The model takes images alone, and some cases in {dataset.root} have none.")
 
@@ -93,7 +102,7 @@ class Images(Input):
         return self._read(case.image.read() if isinstance(case.image, SourceFile) else case.image)
 
     def _read(self, image: bytes | np.ndarray) -> Arrays:
-        pixels, shape = load_image(image, self._own.shape, self._own.channels)
+        pixels, shape = load_image(image, self._own.shape, self._own.channels, self._own.scale)
         return {"images": pixels, "pictured": np.array(True), "shape": np.array(shape)}
 
     def augmented(

@@ -1,14 +1,69 @@
 """Splits and classes from folder names, and classes to `Label` values."""
 
+import re
 from collections import Counter
 
 from pnpscale.config.pack import PackConfig
+from pnpscale.decode.files import fold
 from pnpscale.decode.labels import LABEL_NAMES, Label, label_key
+from pnpscale.decode.numbers import readings
 from pnpscale.packing.items import Findings, Item, split_named
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
 
 _UNLABELLED_FOLDERS = {"unlabelled", "unlabeled"}
+
+
+BLANK = "(blank)"
+_NEGATION = re.compile(r"(?<![a-z])(no|not|non|without|absent|neg|negative|free|excluded)(?![a-z])")
+
+
+def parts_of(cell: str, separators: str = "[|;,]") -> dict[str, str]:
+    """By key, the findings that a cell may list, and the whole cell."""
+    parts = (part.strip("[](){}'\" ") for part in re.split(separators, cell))
+    return {label_key(part): part for part in [*parts, cell] if part}
+
+
+def classes_in_cells(cells: set[str], config: PackConfig) -> dict[str, str]:
+    """One of several findings is enough for P. In doubt, the user must say."""
+    named, whole = list(map(label_key, config.positive + config.ambiguous)), set(map(label_key, cells))
+    settled = {*named, *map(label_key, config.negative + config.ignore)}
+    open_cells = [cell for cell in cells if label_key(cell) not in settled]
+    # A mark separates if some cell is made of classes that also stand alone.
+    marks = [
+        mark
+        for mark in (r"\s+", r"[/+&]|\band\b")
+        if any(
+            len(parts := parts_of(cell, mark)) > 2 and parts.keys() <= whole
+            for cell in open_cells
+            if not _NEGATION.search(fold(cell))
+        )
+    ]
+    commas_separate = any("," in cell and not readings(cell) for cell in cells)
+    classes, unclear = {cell: cell for cell in cells}, []
+    for cell in open_cells:
+        is_number = bool(readings(cell)) and not (commas_separate and "," in cell)
+        parts = (
+            {}
+            if is_number
+            else parts_of(cell, "|".join(["[|;,]", *([] if _NEGATION.search(fold(cell)) else marks)]))
+        )
+        if found := next((parts[key] for key in named if key in parts), None):
+            classes[cell] = found
+        elif is_number:
+            unclear += [cell] * bool("," in label_key(cell) and parts_of(cell).keys() & set(named))
+        elif any(_mentions(part, key) for part in parts_of(cell, "[|;,]") for key in named):
+            unclear.append(cell)
+    if unclear:
+        raise UserError(
+            f"These labels contain a class that you named: {short_list(map(repr, unclear), 10)}. "
+            "List each in positive=, ambiguous= or negative=, or separate findings with |."
+        )
+    return classes
+
+
+def _mentions(text: str, name: str) -> bool:
+    return bool(re.search(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", text)) and not _NEGATION.search(text)
 
 
 def splits_from_folders(items: list[Item]) -> None:
@@ -51,6 +106,7 @@ def assign_labels(items: list[Item], config: PackConfig, findings: Findings) -> 
             f"{found}. To pack without labels, give labels=none."
         )
     meanings = dict.fromkeys(_UNLABELLED_FOLDERS, Label.IGNORE)
+    meanings[BLANK] = {name: label for label, name in LABEL_NAMES.items()}[config.blank or "not-P"]
     named: set[str] = set()
     for key, label in (("positive", Label.P), ("ambiguous", Label.AMBIGUOUS), ("ignore", Label.IGNORE)):
         for name in getattr(config, key):

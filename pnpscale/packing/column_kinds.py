@@ -1,6 +1,5 @@
 """What each column of a table is to the model, and which ones would mislead it."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -13,14 +12,12 @@ from pnpscale.decode.labels import Label
 from pnpscale.decode.numbers import readings
 from pnpscale.decode.tables import column_key
 from pnpscale.packing.items import Findings, Item
+from pnpscale.packing.patients import ID_COLUMN
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
 
 MOST_FIELDS = 1024  # attention's cost grows with their square
 TELLING_AUC = 0.99
-_ID_NAME = re.compile(
-    r"(.*_)?(id|uuid|guid|mrn|accession)|key|index|idx|unnamed.*|_?index_level_\d_?|row(_?n\w*)?"
-)
 _SAMPLE, _LEAST_ROWS = 5000, 20
 
 
@@ -70,7 +67,7 @@ def _is_id(name: str, kind: str, cells: list[str]) -> bool:
     numbers = np.array([min(readings(cell).values(), default=0) for cell in cells])
     if kind == "number" and (numbers % 1).any():
         return False
-    if _ID_NAME.fullmatch(name) and distinct > 0.5:
+    if ID_COLUMN.fullmatch(name) and distinct > 0.5:
         return True
     if len(cells) < _LEAST_ROWS or distinct < 0.95:
         return False

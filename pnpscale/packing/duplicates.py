@@ -5,8 +5,9 @@ cut the set into small leaves, several times over, and only images that share a 
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 
 import numpy as np
 from scipy import fft, ndimage, sparse
@@ -23,6 +24,9 @@ from pnpscale.system.cores import usable_cores
 _DUPLICATE, _SIMILAR = (0.97, 0.99, 0.999), (0.8, 0.9)
 _SKETCH_SIDE, _SKETCH_SLACK = 16, 0.04
 _LEAF, _TREES = 512, 12
+_TURNED, _RINGS, _ANGLES, _HARMONICS, _NEIGHBOURS = (0.95, 0.99), 8, 128, 20, 4
+# A correlation, a leaf's pictures and its sketches' products, to pairs of places in the leaf.
+Edges = Callable[[float, Sequence[np.ndarray], np.ndarray], np.ndarray]
 
 
 def mark_duplicates(items: list[Item], scan: Scan) -> None:
@@ -64,21 +68,41 @@ def find_duplicates(
     """
     _, distinct, copies = np.unique(numbered(digests), return_index=True, return_inverse=True)
     pictures = [thumbnails[image] for image in distinct]
-    sketches = np.concatenate([_sketch(pictures[at : at + 1024]) for at in range(0, len(pictures), 1024)])
-    similar, crowded = _uncrowded_sets(pictures, sketches, _SIMILAR)
+    sketches = _in_parts(_sketch, pictures)
+    similar, crowded = _uncrowded_sets(pictures, sketches, _SIMILAR, _near_edges, _TREES)
     # Where most images look alike, as fundus photographs do, different patients can pass the first step.
-    duplicates, _ = _uncrowded_sets(pictures, sketches, _DUPLICATE[1:] if crowded > 0.5 else _DUPLICATE)
-    return duplicates[copies], similar[copies]
+    duplicates, _ = _uncrowded_sets(
+        pictures, sketches, _DUPLICATE[1:] if crowded > 0.5 else _DUPLICATE, _near_edges, _TREES
+    )
+    turned, _ = _uncrowded_sets(
+        pictures, _in_parts(_turning_sketch, pictures), _TURNED, _turned_edges, _TREES // 3
+    )
+    return joined([duplicates, turned])[copies], similar[copies]
+
+
+def joined(numberings: Sequence[np.ndarray]) -> np.ndarray:
+    """A number per place, shared with all that any of the numberings connects it to."""
+    count = len(numberings[0])
+    return linked(
+        count, np.tile(np.arange(count), len(numberings)), np.concatenate(list(map(leaders, numberings)))
+    )
 
 
 def _uncrowded_sets(
-    pictures: Sequence[np.ndarray], sketches: np.ndarray, correlations: Sequence[float]
+    pictures: Sequence[np.ndarray],
+    sketches: np.ndarray,
+    correlations: Sequence[float],
+    edges: Edges,
+    trees: int,
 ) -> tuple[np.ndarray, float]:
     """A number per image, and the share of the images that were in a crowd at the first step."""
     sets, open_images, shares = np.arange(len(pictures)), np.arange(len(pictures)), []
     for correlation in correlations:
         found = _near_sets(
-            [pictures[image] for image in open_images.tolist()], sketches[open_images], correlation
+            [pictures[image] for image in open_images.tolist()],
+            sketches[open_images],
+            partial(edges, correlation),
+            trees,
         )
         crowded = np.bincount(found)[found] > max(12, len(pictures) // 10)
         sets[open_images[~crowded]] = sets.max() + 1 + found[~crowded]
@@ -106,24 +130,68 @@ def linked(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return connected_components(graph, directed=False)[1]
 
 
-def _near_sets(pictures: Sequence[np.ndarray], sketches: np.ndarray, correlation: float) -> np.ndarray:
+def _near_sets(
+    pictures: Sequence[np.ndarray], sketches: np.ndarray, edges: Callable[..., np.ndarray], trees: int
+) -> np.ndarray:
     random, sets = np.random.default_rng(0), np.arange(len(pictures))
 
-    def edges(leaf: np.ndarray) -> np.ndarray:
+    def in_leaf(leaf: np.ndarray) -> np.ndarray:
         rows = sketches[leaf]
-        close = (rows @ rows.T > correlation - _SKETCH_SLACK) & (sets[leaf, None] != sets[leaf])
-        if not len(suspects := leaf[close.any(1)]):
-            return np.empty((2, 0), np.int64)
-        details = _unit(_high_pass([pictures[image] for image in suspects]))
-        # An edge per image, to the first of its set: a crowd would have one per pair.
-        local = linked(len(suspects), *np.nonzero(details @ details.T > correlation))
-        return sets[np.stack([suspects, suspects[leaders(local)]])]
+        products = (rows @ rows.T) * (sets[leaf, None] != sets[leaf])
+        return sets[leaf[edges([pictures[image] for image in leaf.tolist()], products)]]
 
     with ThreadPoolExecutor(usable_cores()) as threads:
-        for _ in range(_TREES if len(pictures) > _LEAF else 1):
-            found = list(threads.map(edges, _leaves(sketches, random)))
+        for _ in range(trees if len(pictures) > _LEAF else 1):
+            found = list(threads.map(in_leaf, _leaves(sketches, random)))
             sets = linked(len(pictures), *np.concatenate(found, axis=1))[sets]
     return sets
+
+
+def _near_edges(correlation: float, pictures: Sequence[np.ndarray], products: np.ndarray) -> np.ndarray:
+    if not len(suspects := np.flatnonzero((products > correlation - _SKETCH_SLACK).any(1))):
+        return np.empty((2, 0), np.int64)
+    details = _unit(_high_pass([pictures[image] for image in suspects.tolist()]))
+    # An edge per image, to the first of its set: a crowd would have one per pair.
+    local = linked(len(suspects), *np.nonzero(details @ details.T > correlation))
+    return np.stack([suspects, suspects[leaders(local)]])
+
+
+def _turned_edges(correlation: float, pictures: Sequence[np.ndarray], products: np.ndarray) -> np.ndarray:
+    """Each image against its likeliest few, at every angle and mirrored."""
+    if not len(suspects := np.flatnonzero(products.max(1) > 0.8)):
+        return np.empty((2, 0), np.int64)
+    nearest = np.argsort(-products[np.ix_(suspects, suspects)], axis=1)[:, :_NEIGHBOURS]
+    spectra = _ring_spectra([pictures[image] for image in suspects.tolist()])
+    both = [np.einsum("irh,inrh->inh", own, spectra[nearest]) for own in (spectra, spectra.conj())]
+    best = fft.irfft(np.pad(both, [(0, 0)] * 3 + [(1, 0)]), 2 * _ANGLES).max((0, 3)) * _ANGLES
+    first, which = np.nonzero(best > correlation)
+    return suspects[np.stack([first, nearest[first, which]])]
+
+
+def _ring_spectra(pictures: Sequence[np.ndarray]) -> np.ndarray:
+    """Images × rings × harmonics, of length 1. A turn changes only their phases, and a mirror their signs."""
+    details = _high_pass(pictures).reshape(len(pictures), -1)
+    return _unit((details @ _ring_basis(len(pictures[0]))).view(np.complex64)).reshape(-1, _RINGS, _HARMONICS)
+
+
+@cache
+def _ring_basis(side: int) -> np.ndarray:
+    y, x = np.mgrid[:side, :side].reshape(2, -1, 1, 1) - (side - 1) / 2
+    ring = np.hypot(x, y) / (side / 2) * (_RINGS + 2) - 1.5 - np.arange(_RINGS)[:, None]
+    waves = (
+        np.exp(-2 * ring**2 + 1j * np.arctan2(y, x) * np.arange(1, _HARMONICS + 1)) / np.hypot(x, y) ** 0.5
+    )
+    return waves.reshape(side**2, -1).astype(np.complex64).view(np.float32)
+
+
+def _turning_sketch(pictures: Sequence[np.ndarray]) -> np.ndarray:
+    """Without the fall of strength with the harmonic, which all images share."""
+    sizes = 100 * np.abs(_ring_spectra(pictures))
+    return _unit(sizes - sizes.mean(1, keepdims=True))
+
+
+def _in_parts(sketch: Callable[[Sequence[np.ndarray]], np.ndarray], pictures: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([sketch(pictures[at : at + 1024]) for at in range(0, len(pictures), 1024)])
 
 
 def _leaves(sketches: np.ndarray, random: np.random.Generator) -> list[np.ndarray]:

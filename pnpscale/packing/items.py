@@ -26,6 +26,7 @@ class Item:
     name: str
     image: SourceFile | np.ndarray | None
     masks: list[SourceFile] = field(default_factory=list)
+    mask_orientation: int = 1  # the EXIF turn that its masks still need
     category: str | None = None  # the user's class or grade
     patient: str | None = None
     split: str | None = None

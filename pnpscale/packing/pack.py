@@ -1,4 +1,4 @@
-"""`pack` from end to end: find, read, check, split, write."""
+"""`pack` from end to end: facts about each case, one plan for the set, and then the shards."""
 
 import dataclasses
 import tempfile
@@ -15,16 +15,21 @@ from pnpscale.data.writer import PixelStatistics, Sample, npy_bytes, write_datas
 from pnpscale.decode.images import with_channels
 from pnpscale.decode.labels import LABEL_NAMES, Label
 from pnpscale.decode.masks import MaskEncoding
+from pnpscale.decode.pixels import Scale
 from pnpscale.packing.audit import audit_page
 from pnpscale.packing.column_kinds import column_aucs
 from pnpscale.packing.duplicates import mark_duplicates, report_duplicates
 from pnpscale.packing.items import Findings, Item
-from pnpscale.packing.mask_plan import decide_encoding
+from pnpscale.packing.mask_plan import decide_encoding, decide_turning
+from pnpscale.packing.patients import guess_patients
 from pnpscale.packing.publishing import earlier_pack, publish, staging
 from pnpscale.packing.repacking import earlier_splits, pack_to_follow, source_keys, splitting_keys
-from pnpscale.packing.scan import Mapper, Scan, Spool, load_mask, parallel, scan_images
+from pnpscale.packing.scale_plan import decide_scale
+from pnpscale.packing.scan import Mapper, Scan, Spool, load_mask, load_scaled, parallel, scan_images
+from pnpscale.packing.shape_plan import decide_shape
 from pnpscale.packing.shortcut import probe_shortcut
 from pnpscale.packing.sources.images import find_items, source_files
+from pnpscale.packing.sources.outlines import DrawnMask
 from pnpscale.packing.sources.rows import Schema, case_tables, find_rows, fit_encoding, mark_repeats
 from pnpscale.packing.sources.webdataset import index_split
 from pnpscale.packing.splits import leave_out_leaks, make_splits
@@ -51,7 +56,7 @@ def pack(config: PackConfig) -> Dataset:
             found, schema = find_rows(tables, files, config, findings)
         else:
             found, schema = find_items(files, config, findings), Schema({}, None)
-        found, masks = _read(found, config, scan, findings)
+        found, scale, masks = _read(found, config, scan, findings)
         items = leave_out_leaks(found, findings)
         sources = source_keys(items, {item: facts.digest for item, facts in scan.facts.items()})
         make_splits(items, config, findings, earlier_splits(earlier, sources) if earlier else None)
@@ -74,7 +79,11 @@ def pack(config: PackConfig) -> Dataset:
                 write_whole(folder / f"{name}.keys.npy", npy_bytes(own))
             classes = findings.classes if len(findings.classes) <= MOST_CLASSES else {}
             dataset = dataclasses.replace(
-                dataset, classes=classes, audit=findings.doubts, splitting=splitting_keys(config)
+                dataset,
+                preprocessing=dataclasses.replace(dataset.preprocessing, scale=scale),
+                classes=classes,
+                audit=findings.doubts,
+                splitting=splitting_keys(config),
             )
             rows = ((key, item.name, item.split, int(item.label), item.group) for item, key in keys.items())
             write_csv(folder / "samples.csv", ("key", "source", "split", "label", "group"), rows)
@@ -95,27 +104,64 @@ def pack(config: PackConfig) -> Dataset:
 
 def _read(
     found: list[Item], config: PackConfig, scan: Scan, findings: Findings
-) -> tuple[list[Item], MaskEncoding | None]:
-    """The items without problems, with their duplicates marked."""
+) -> tuple[list[Item], Scale | None, MaskEncoding | None]:
+    """Facts about each case, then the plan for the set, then what had to wait for it. Bad items are gone."""
     pictured = [item for item in found if item.image is not None]
+    shape = decide_shape(pictured, config.size, findings)
     with parallel(pictured, config.workers) as mapper:
-        scan_images(pictured, config.size, mapper, scan, findings)
+        scan_images(pictured, shape, mapper, scan, findings)
+        _match_masks([item for item in pictured if item in scan.facts], scan, config, findings)
         found = findings.settle_problems(found, config.skip_bad)
-        masks = _load_masks(found, config, mapper, scan, findings) if config.task == "segment" else None
-    if pictured := [item for item in found if item.image is not None]:
+        pictured = [item for item in found if item.image is not None]
+        deep = {item: own for item in pictured if (own := scan.facts[item].brightness)}
+        scale = decide_scale(list(deep.values()), config.intensity, findings)
+        for item, pixels in zip(
+            deep, mapper(partial(load_scaled, scale, shape), list(deep), "Scaling"), strict=True
+        ):
+            scan.pixels[item] = pixels
+        masks = (
+            _load_masks(found, shape, config, mapper, scan, findings) if config.task == "segment" else None
+        )
+    if pictured:
         mark_duplicates(pictured, scan)
+    if not config.group and not any(item.patient for item in found):
+        guess_patients(pictured, [scan.facts[item].patient for item in pictured], findings)
     mark_repeats([item for item in found if item.image is None], len(pictured))
     report_duplicates(found, findings)
-    return found, masks
+    return found, scale, masks
+
+
+def _match_masks(items: list[Item], scan: Scan, config: PackConfig, findings: Findings) -> None:
+    facts = {item: scan.facts[item] for item in items}
+    pairs = [
+        (item.name, own.shape, own.orientation, mask) for item, own in facts.items() for mask in own.masks
+    ]
+    as_stored = decide_turning(pairs, config.masks_follow)
+    for item, own in facts.items():
+        for file, mask in zip(item.masks, own.masks, strict=True):
+            item.mask_orientation = own.orientation if as_stored and mask.orientation == 1 else 1
+            height, width = mask.shape[:: -1 if item.mask_orientation >= 5 else 1]
+            if (height, width) != own.shape:
+                sizes = f"it is {own.shape[1]}×{own.shape[0]} pixels, but its mask "
+                findings.problems.append((item.name, f"{sizes}{file.name} is {width}×{height}"))
+            elif item.record and item.mask_orientation != 1:
+                findings.problems.append(
+                    (item.name, "its mask lacks its EXIF turn, which a shard cannot get")
+                )
 
 
 def _load_masks(
-    items: list[Item], config: PackConfig, mapper: Mapper, scan: Scan, findings: Findings
+    items: list[Item], shape: list[int], config: PackConfig, mapper: Mapper, scan: Scan, findings: Findings
 ) -> MaskEncoding:
-    encoding = decide_encoding([mask for item in items for mask in scan.facts[item].masks], config, findings)
+    if isinstance(items[0].masks[0], DrawnMask):
+        encoding = MaskEncoding([Label.P], [Label.AMBIGUOUS], [Label.IGNORE], blurred=False)
+    else:
+        encoding = decide_encoding(
+            [mask for item in items for mask in scan.facts[item].masks], config, findings
+        )
     if several := sum(len(item.masks) > 1 for item in items):
         findings.note(f"{several} images have several masks; each gets their union.")
-    masks, foreground = mapper(partial(load_mask, encoding, config.size), items, "Reading masks"), 0.0
+    masks, foreground = mapper(partial(load_mask, encoding, shape), items, "Reading masks"), 0.0
     for item, (mask, truth) in zip(items, masks, strict=True):
         scan.masks[item], scan.truths[item] = mask, truth
         item.label = Label.P if (mask == Label.P).any() else Label.NOT_P

@@ -20,10 +20,12 @@ from rich.progress import track
 
 from pnpscale.decode import masks
 from pnpscale.decode.files import SourceFile
-from pnpscale.decode.images import decode, squash
-from pnpscale.decode.pixels import from_array
+from pnpscale.decode.images import decode, gray_or_rgb, squash
+from pnpscale.decode.masks import MaskEncoding
+from pnpscale.decode.pixels import Scale, turned
 from pnpscale.packing.items import Findings, Item
 from pnpscale.packing.mask_plan import MaskSummary, summarise
+from pnpscale.packing.scale_plan import Brightness
 from pnpscale.system.cores import usable_cores
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import is_local
@@ -38,8 +40,11 @@ Mapper = Callable[[Callable[[Item], Any], Sequence[Item], str], Iterator[Any]]
 @dataclass(frozen=True)
 class Facts:
     shape: tuple[int, int]  # of the upright original
+    orientation: int
     coloured: bool
     digest: bytes  # of the original's pixels
+    patient: str  # as a DICOM file names them
+    brightness: Brightness | None  # if it needs the set's scale
     masks: list[MaskSummary]
 
 
@@ -71,19 +76,28 @@ class Scan:
     facts: dict[Item, Facts] = field(default_factory=dict)
 
 
-def scan_images(items: list[Item], size: int, mapper: Mapper, scan: Scan, findings: Findings) -> None:
+def scan_images(items: list[Item], shape: list[int], mapper: Mapper, scan: Scan, findings: Findings) -> None:
     """Fill `scan` for the readable items. The others become problems."""
-    for item, result in zip(items, mapper(partial(_scan, size), items, "Reading images"), strict=True):
+    for item, result in zip(items, mapper(partial(_scan, shape), items, "Reading images"), strict=True):
         if isinstance(result, str):
             findings.problems.append((item.name, result))
         else:
             scan.facts[item], scan.pixels[item], scan.thumbnails[item] = result
 
 
-def load_mask(encoding: masks.MaskEncoding, size: int, item: Item) -> tuple[np.ndarray, np.ndarray]:
-    """At the packed size, and the bytes of the compressed whole."""
-    labels = encoding.load([file.read() for file in item.masks])
-    return masks.resized(labels, [size, size]), np.frombuffer(masks.compressed(labels), np.uint8)
+def content_of(item: Item) -> bytes | np.ndarray:
+    assert item.image is not None
+    return item.image.read() if isinstance(item.image, SourceFile) else item.image
+
+
+def load_scaled(scale: Scale | None, shape: list[int], item: Item) -> np.ndarray:
+    return squash(gray_or_rgb(decode(content_of(item)).rendered(scale)), shape)
+
+
+def load_mask(encoding: MaskEncoding, shape: list[int], item: Item) -> tuple[np.ndarray, np.ndarray]:
+    """At the packed shape, and the bytes of the compressed whole."""
+    labels = turned(encoding.load(file.read() for file in item.masks), item.mask_orientation)
+    return masks.resized(labels, shape), np.frombuffer(masks.compressed(labels), np.uint8)
 
 
 @contextmanager
@@ -137,25 +151,31 @@ def _map_chunk(function: Callable[[Item], Any], items: Sequence[Item]) -> list[A
     return [function(item) for item in items]
 
 
-def _scan(size: int, item: Item) -> tuple[Facts, np.ndarray, np.ndarray] | str:
+def _scan(shape: list[int], item: Item) -> tuple[Facts, np.ndarray, np.ndarray] | str:
     """What `pack` keeps of an item, or the reason why it cannot be packed."""
-    assert item.image is not None
-    try:
-        picture = decode(item.image.read()) if isinstance(item.image, SourceFile) else from_array(item.image)
-    except UserError as error:
-        return str(error)
-    shape, summaries = (picture.height, picture.width), []
+    summaries = []
     for file in item.masks:
         try:
             summaries.append(summarise(file.read()))
         except UserError as error:
             return f"its mask {file.name} is unusable: {error}"
-        if (found := summaries[-1].shape) != shape:
-            return f"it is {shape[1]}×{shape[0]} pixels, but its mask {file.name} is {found[1]}×{found[0]}"
-    pixels, gray = squash(picture, [size, size]), picture.convert("L")
+    try:
+        picture = decode(content_of(item))
+    except UserError as error:
+        return str(error)
+    brightness = Brightness(*picture.extent(), picture.window, picture.depth) if picture.needs_scale else None
+    # Until the set's scale is known, the image's own range stands in.
+    image = gray_or_rgb(
+        picture.rendered(Scale(brightness.low, brightness.high) if brightness else Scale(0, 1))
+    )
+    pixels, gray = squash(image, shape), image.convert("L")
     red, green, blue = pixels[..., 0].astype(np.int16), pixels[..., pixels.shape[2] // 2], pixels[..., -1]
     # JPEG leaves faint colour in gray pictures.
     coloured = bool(((np.abs(red - green) > 12) | (np.abs(red - blue) > 12)).mean() > 0.002)
-    digest = hashlib.sha256(repr(shape).encode() + (picture if coloured else gray).tobytes()).digest()
+    digest = hashlib.sha256(repr((image.size, brightness and brightness.high)).encode())
+    for band in image.getbands() if coloured else ():
+        digest.update(image.getchannel(band).tobytes())
+    digest.update(gray.tobytes())
     thumbnail = np.asarray(gray.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR))
-    return Facts(shape, coloured, digest, summaries), pixels, thumbnail
+    own = (image.height, image.width), picture.orientation, coloured, digest.digest(), picture.patient
+    return Facts(*own, brightness, summaries), pixels, thumbnail

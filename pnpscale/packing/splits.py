@@ -9,7 +9,7 @@ from pnpscale.band import cases_needed
 from pnpscale.config.pack import PackConfig
 from pnpscale.data.dataset import SPLITS
 from pnpscale.decode.labels import LABEL_NAMES, Label, label_key
-from pnpscale.packing.duplicates import leaders, linked, numbered
+from pnpscale.packing.duplicates import joined, numbered
 from pnpscale.packing.items import Findings, Item
 from pnpscale.system.errors import UserError
 
@@ -105,8 +105,7 @@ def _join_groups(items: list[Item]) -> None:
     keys = list(
         zip(*((item.duplicate_set, item.similar_set, item.patient or item) for item in items), strict=True)
     )
-    firsts = [leaders(numbered(key)) for key in keys]
-    groups = linked(len(items), np.tile(np.arange(len(items)), len(keys)), np.concatenate(firsts))
+    groups = joined([numbered(key) for key in keys])
     for item, group in zip(items, groups.tolist(), strict=True):
         item.group = group
 

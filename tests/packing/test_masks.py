@@ -52,11 +52,11 @@ def test_encodings_may_be_mixed_in_a_set():
         np.testing.assert_array_equal(mask, DISC)
 
 
-def test_noise_and_blur_are_not_foreground():
+def test_noise_and_blur_are_not_foreground_and_a_faint_mask_is_kept():
     blurred = Image.fromarray(DISC * 255).filter(ImageFilter.GaussianBlur(1.5))
-    faint = encoded((DISC * 3), "JPEG")  # alone it would pass for a mask; the set shows that it is noise
+    faint = encoded(DISC * 20, "JPEG", quality=95)
     assert (load([encoded(blurred)])[0] != DISC).sum() < 12
-    assert [mask.sum() for mask in load([encoded(DISC * 255, "JPEG", quality=60), faint])] == [DISC.sum(), 0]
+    assert [mask.sum() for mask in load([encoded(DISC * 255, "JPEG", quality=60), faint])] == [DISC.sum()] * 2
 
 
 def test_values_are_mapped_as_the_user_says():
@@ -115,3 +115,13 @@ def test_a_mask_whose_image_is_missing_does_not_take_another(names):
     pairs, unmatched = pair_masks([SourceFile(name, locate(name), 0) for name in names], None)
     assert [mask.name for mask in unmatched] == names[-1:]
     assert not next(iter(pairs.values()))
+
+
+def test_255_that_is_void_in_only_half_of_the_masks_is_asked_about():
+    with pytest.raises(UserError, match="ignore=255"):
+        load([encoded(np.where(Y < 4, np.uint8(255), DISC)), encoded(DISC * 255)])
+
+
+def test_naming_one_of_two_spellings_of_p_is_refused():
+    with pytest.raises(UserError, match="name both"):
+        load([encoded(DISC), encoded(DISC * 255)], positive=["255"])

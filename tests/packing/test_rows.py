@@ -80,7 +80,7 @@ def test_a_table_as_people_save_it_packs_as_the_clean_one(clean, tmp_path, varia
         (["−1 234,5 €"], ";", -1234.5),
         (["12%"], ",", 12),
         (["1,5E-03"], ";", 0.0015),
-        *(([text], ",", None) for text in ("1e999", "inf", "1_0", "1.2.3", ".", "12 3", "<5")),
+        *(([text], ",", None) for text in ("1e999", "inf", "1_0", "1.2.3", ".", "12 3", "<a")),
     ],
 )
 def test_a_number_is_read_by_what_the_file_shows(cells, separator, value):
@@ -109,9 +109,9 @@ def test_quotes_in_tsv_swallow_no_row(tmp_path, quoting):
     ("change", "keys", "message"),
     [
         (
-            lambda text: text.replace("\nr7,", "\nr7,<0"),
+            lambda text: text.replace("\nr7,", "\nr7,~0"),
             [],
-            r"t.csv:8: '<0.*' in the column 'dose' is not a number",
+            r"t.csv:8: '~0.*' in the column 'dose' is not a number",
         ),
         (lambda text: text.replace("\nr8,", ",more\nr8,"), [], "t.csv:8: it has more cells"),
         (lambda text: text.replace("\nr7,", '\nr7,"'), [], "quote left open"),

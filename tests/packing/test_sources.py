@@ -4,6 +4,7 @@ import pytest
 from pnpscale.config.pack import PackConfig
 from pnpscale.decode.labels import Label
 from pnpscale.packing.items import Findings, split_named
+from pnpscale.packing.patients import guess_patients
 from pnpscale.packing.sources.images import find_items, source_files
 from pnpscale.system.errors import UserError
 from tests.data.examples import write_files
@@ -16,6 +17,8 @@ def find(tmp_path, names, files=None, **settings):
     source, findings = write_files(tmp_path / "in", dict.fromkeys(names, b"") | (files or {})), Findings()
     config = PackConfig(source=source, out=str(tmp_path / "out"), **settings)
     items = find_items(source_files(config), config, findings)
+    if not config.group and not any(item.patient for item in items):
+        guess_patients(items, [""] * len(items), findings)
     return findings.settle_problems(items, skip=False)
 
 

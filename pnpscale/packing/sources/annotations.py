@@ -1,12 +1,13 @@
 """Classes, splits and patients from rows of named cells: a table's, or a WebDataset sample's fields."""
 
-import re
 from collections import defaultdict
 
 from pnpscale.config.pack import PackConfig
 from pnpscale.decode.cells import MISSING
 from pnpscale.decode.labels import label_key
+from pnpscale.decode.numbers import readings
 from pnpscale.decode.tables import column_key
+from pnpscale.packing.classes import BLANK, classes_in_cells, parts_of
 from pnpscale.packing.items import Findings, Item, split_named
 from pnpscale.packing.sources.label_tables import SPLIT_COLUMNS
 from pnpscale.render.text import short_list
@@ -15,25 +16,32 @@ from pnpscale.system.errors import UserError
 Rows = list[tuple[Item, dict[str, str]]]
 
 LABEL_COLUMNS = ("label", "labels", "class", "cls", "target")
-PATIENT_COLUMN = re.compile(
-    r"(patient|subject|person|participant|case|lesion)_?(id|no|number)|patient|subject"
-)
 
 
 def classes_from_rows(items: list[Item], rows: Rows, config: PackConfig, findings: Findings) -> str:
-    """Like the next two, returns the column that it used."""
+    """Like the next, returns the column that it used."""
     column = _label_column(rows, config)
     findings.note(f"Labels come from the column '{column}'.")
-    cells = _cells(rows, column, findings)
-    named = list(map(label_key, config.positive + config.ambiguous))
+    values, listed = _values(rows, column), {item for item, _ in rows}
+    several = sum(len(found) > 1 for found in values.values())
+    distinct = {key for found in values.values() for key in found}
+    # Raters who disagree give grades or two classes. Findings have names, and many cases have several.
+    if config.any_row or (
+        several > max(len(values) / 10, 2) and len(distinct) > 2 and not any(map(readings, distinct))
+    ):
+        findings.note(f"{several} cases have several rows. Each row is taken for one finding.")
+        cells = {item: "|".join(found.values()) for item, found in values.items()}
+    else:
+        cells = _cells(values, column, findings, " If each is a finding, add any_row=true")
+    classes = classes_in_cells(set(cells.values()), config)
     for item in items:
         if item in cells:
-            # One of several findings, as in `Effusion|Mass`, is enough for P.
-            parts = {label_key(part): part.strip() for part in [*re.split("[|;,]", cells[item]), cells[item]]}
-            several = not re.fullmatch(r"[\d,]+", cells[item])  # not a decimal comma
-            item.category = next((parts[key] for key in named if several and key in parts), cells[item])
+            item.category = classes[cells[item]]
+        elif config.blank and item in listed:
+            item.category = BLANK
         else:
-            findings.problems.append((item.name, f"it has no label in the column '{column}'"))
+            advice = "; blank= says what an empty cell means" * (item in listed)
+            findings.problems.append((item.name, f"it has no label in the column '{column}'{advice}"))
     return column
 
 
@@ -45,7 +53,7 @@ def splits_from_rows(rows: Rows, config: PackConfig, findings: Findings) -> str:
         if not (column := next(named, "")):
             return ""
     findings.note(f"Splits come from the column '{column}'.")
-    for item, cell in _cells(rows, column, findings).items():
+    for item, cell in _cells(_values(rows, column), column, findings).items():
         item.split = split_named(cell)
         if not item.split:
             findings.problems.append(
@@ -54,16 +62,8 @@ def splits_from_rows(rows: Rows, config: PackConfig, findings: Findings) -> str:
     return column
 
 
-def patients_from_rows(rows: Rows, group: str | None, findings: Findings) -> str:
-    """Nothing if `group` is no column or, without `group`, no column plainly holds patients."""
-    fitting = (
-        key
-        for key in _columns(rows)
-        if (key == column_key(group) if group else PATIENT_COLUMN.fullmatch(key))
-    )
-    if not (column := max(fitting, key=lambda key: "lesion" not in key and "case" not in key, default=None)):
-        return ""
-    cells = _cells(rows, column, findings)
+def patients_from_rows(rows: Rows, column: str, findings: Findings) -> None:
+    cells = _cells(_values(rows, column), column, findings)
     for item, cell in cells.items():
         item.patient = label_key(cell)
     findings.note(
@@ -74,7 +74,6 @@ def patients_from_rows(rows: Rows, group: str | None, findings: Findings) -> str
             f"{len(missing)} cases have no '{column}', so each counts as a patient of its own.",
             f"They are {short_list(missing)}.",
         )
-    return column
 
 
 def _label_column(rows: Rows, config: PackConfig) -> str:
@@ -84,7 +83,11 @@ def _label_column(rows: Rows, config: PackConfig) -> str:
     if usual := [key for key in LABEL_COLUMNS if key in columns]:
         columns = usual
     wanted = set(map(label_key, config.positive))
-    fitting = [key for key in columns if wanted <= {label_key(row.get(key, "")) for _, row in rows}]
+    fitting = [
+        key
+        for key in columns
+        if wanted <= {part for cell in {row.get(key, "") for _, row in rows} for part in parts_of(cell)}
+    ]
     if len(fitting or columns) != 1:
         raise UserError(
             f"Say which column holds the labels with label_column=: {short_list(fitting or columns, 30)}."
@@ -104,15 +107,21 @@ def _existing(rows: Rows, setting: str, name: str) -> str:
     return column_key(name)
 
 
-def _cells(rows: Rows, column: str, findings: Findings) -> dict[Item, str]:
-    """Each item's one value. Rows that disagree are a problem."""
+def _values(rows: Rows, column: str) -> dict[Item, dict[str, str]]:
     values: dict[Item, dict[str, str]] = defaultdict(dict)
     for item, row in rows:
         if (key := label_key(row.get(column, ""))) not in MISSING:
             values[item][key] = row[column]
+    return values
+
+
+def _cells(
+    values: dict[Item, dict[str, str]], column: str, findings: Findings, advice: str = ""
+) -> dict[Item, str]:
+    """Each item's one value. Rows that disagree are a problem."""
     for item, found in values.items():
         if len(found) > 1:
             findings.problems.append(
-                (item.name, f"its rows disagree on '{column}': {short_list(found.values())}")
+                (item.name, f"its rows disagree on '{column}': {short_list(found.values())}.{advice}")
             )
     return {item: min(found.values()) for item, found in values.items()}

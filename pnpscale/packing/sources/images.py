@@ -3,18 +3,21 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import PurePosixPath
 
 from pnpscale.config.pack import PackConfig
 from pnpscale.decode.files import SourceFile, is_image, list_files, outside
 from pnpscale.decode.image_names import ImageNames
 from pnpscale.decode.labels import label_key
+from pnpscale.decode.tables import TABLE_SUFFIXES, column_key
 from pnpscale.packing.classes import assign_labels, classes_from_folders, splits_from_folders
 from pnpscale.packing.items import Findings, Item
-from pnpscale.packing.patients import guess_patients, match_patients
+from pnpscale.packing.patients import match_patients, patient_columns
 from pnpscale.packing.sources.annotations import Rows, classes_from_rows, patients_from_rows, splits_from_rows
-from pnpscale.packing.sources.label_tables import LABEL_SUFFIXES, LabelTable, read_label_table, table_split
+from pnpscale.packing.sources.label_tables import LabelTable, read_label_table, splits_from_lists, table_split
 from pnpscale.packing.sources.mask_pairs import pair_masks
 from pnpscale.packing.sources.medmnist import read_medmnist
+from pnpscale.packing.sources.outlines import DrawnMask, outlined_items
 from pnpscale.packing.sources.webdataset import read_shards
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
@@ -31,17 +34,22 @@ def find_items(files: list[SourceFile], config: PackConfig, findings: Findings) 
         findings.settle_problems(items, skip=False)
         raise UserError(f"{config.source} holds no samples.")
     splits_from_folders(items)
-    unlabelled = config.labels == ["none"]
+    splits_from_lists(files, items, findings)
+    unlabelled, label = config.labels == ["none"], ""
     classify = config.task == "classify" and not unlabelled
     folders = classes_from_folders(items, config.positive) if not rows else []
     in_folders = bool(set(map(label_key, config.positive)) & {label_key(name) for name in folders if name})
     from_rows = classify and bool(config.labels or config.label_column or not in_folders)
-    if not unlabelled and (config.labels or not rows):
+    if (
+        not unlabelled
+        and (config.labels or not rows)
+        and not any(isinstance(mask, DrawnMask) for mask in items[0].masks)
+    ):
         rows = _table_rows(files, items, config, from_rows, findings)
     splits_from_rows(rows, config, findings)
 
     if from_rows and (config.labels or config.label_column or any(row for _, row in rows)):
-        classes_from_rows(items, rows, config, findings)
+        label = classes_from_rows(items, rows, config, findings)
         assign_labels(items, config, findings)
     elif classify and (config.positive or len(set(folders) - {None}) > 1):
         for item, folder in zip(items, folders, strict=False):
@@ -58,11 +66,16 @@ def find_items(files: list[SourceFile], config: PackConfig, findings: Findings) 
     if config.resplit:
         for item in items:
             item.split = None
-    if config.group != "none" and not patients_from_rows(rows, config.group, findings):
-        if config.group:
+    if config.group != "none":
+        columns = {
+            key: [row.get(key, "") for _, row in rows]
+            for key in {key for _, row in rows for key in row} - {label}
+        }
+        named = [column_key(config.group)] if config.group else patient_columns(columns)
+        if named and named[0] in columns:
+            patients_from_rows(rows, named[0], findings)
+        elif config.group:
             match_patients(items, config.group, findings)
-        else:
-            guess_patients(items, findings)
     return items
 
 
@@ -75,7 +88,21 @@ def _items(files: list[SourceFile], config: PackConfig, findings: Findings) -> t
     images, shards, arrays = list(filter(is_image, files)), ending(".tar", ".tar.gz", ".tgz"), ending(".npz")
     rows: Rows = []
     if images:
-        items, packed = _image_items(images, config, findings), images
+        named = [
+            file
+            for name in config.labels
+            if name.lower().endswith(".json")
+            for file in named_tables(name, files)
+        ]
+        drawn = (
+            outlined_items(images, named or ending(".json"), config, findings)
+            if config.task == "segment"
+            else []
+        )
+        items, packed = (
+            drawn or _image_items(images, config, findings),
+            images + ending(".json") * bool(drawn),
+        )
     elif shards or len(arrays) == 1:
         rows = read_shards(shards, config.mask_name, findings) if shards else read_medmnist(arrays[0])
         items, packed = [item for item, _ in rows], shards or arrays
@@ -84,7 +111,7 @@ def _items(files: list[SourceFile], config: PackConfig, findings: Findings) -> t
             f"{config.source} holds no images, table, WebDataset shards or single .npz file"
             + (f", only {short_list(file.name for file in files)}." if files else ".")
         )
-    if others := {file.name for file in files} - {file.name for file in packed + ending(*LABEL_SUFFIXES)}:
+    if others := {file.name for file in files} - {file.name for file in packed + ending(*TABLE_SUFFIXES)}:
         findings.note(f"These files are not images and were passed over: {short_list(others)}.")
     if config.task == "classify":
         for item in items:
@@ -92,7 +119,8 @@ def _items(files: list[SourceFile], config: PackConfig, findings: Findings) -> t
     elif not any(item.masks for item in items):
         raise UserError(
             "No image has a mask. Masks go in a folder such as masks/ under their image's name, or beside it "
-            "as NAME_mask.png. Name another folder or suffix with mask_name=."
+            "as NAME_mask.png. Name another folder or suffix with mask_name=. Outlines may be in COCO or "
+            "LabelMe files."
         )
     else:
         findings.problems += [(item.name, "it has no mask") for item in items if not item.masks]
@@ -101,6 +129,10 @@ def _items(files: list[SourceFile], config: PackConfig, findings: Findings) -> t
 
 def _image_items(images: list[SourceFile], config: PackConfig, findings: Findings) -> list[Item]:
     pairs, unmatched = pair_masks(images, config.mask_name)
+    if config.mask_name:  # masks of something else may lie beside them
+        bare = [file for file, masks in pairs.items() if not masks]
+        others = set(bare) - set(pair_masks(list(pairs), None)[0])
+        pairs = {file: masks for file, masks in pairs.items() if file not in others}
     if config.task == "segment":
         findings.problems += [(mask.name, "it is a mask, and no one image matches it") for mask in unmatched]
         return [Item(image.name, image, masks) for image, masks in pairs.items()]
@@ -120,17 +152,25 @@ def _table_rows(
     files: list[SourceFile], items: list[Item], config: PackConfig, for_labels: bool, findings: Findings
 ) -> Rows:
     """The rows of the tables in `labels`, or else of those in the source that name images."""
-    found = [file for file in files if file.name.lower().endswith((".csv", ".tsv"))]
+    found = [
+        file
+        for file in files
+        if file.name.lower().endswith(TABLE_SUFFIXES) and not file.name.lower().endswith(".txt")
+    ]
     found = [file for file in found if "submission" not in file.name.lower()]  # a contest's blank form
     candidates = [file for name in config.labels for file in named_tables(name, files)] or found
     if not candidates:
         return []
     names = ImageNames({item.name: item for item in items})
+    folders: dict[str, list[Item]] = defaultdict(list)
+    for item in items:
+        for folder in PurePosixPath(item.name).parents[:-1]:
+            folders[str(folder)].append(item)
     tables: list[LabelTable] = []
     faults = []
     for file in candidates:
         try:
-            tables.append(read_label_table(file, names, config.id_column, config.split_column))
+            tables.append(read_label_table(file, names, folders, config.id_column, config.split_column))
         except UserError as error:
             faults.append(str(error))
     if faults and (config.labels or (for_labels and config.positive and not tables)):
@@ -162,9 +202,9 @@ def named_tables(name: str, files: list[SourceFile]) -> list[SourceFile]:
     else:
         found = [file for file in files if f"/{posixpath.normpath(name)}/" in f"/{file.name}/"]
     if len(found) > 1:
-        found = [file for file in found if file.name.lower().endswith(LABEL_SUFFIXES)]
+        found = [file for file in found if file.name.lower().endswith(TABLE_SUFFIXES)]
     if not found:
-        raise UserError(f"labels={name} is no CSV or TSV file, neither here nor inside the source.")
+        raise UserError(f"labels={name} is no CSV or other table, neither here nor inside the source.")
     return found
 
 

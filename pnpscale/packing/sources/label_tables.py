@@ -4,14 +4,14 @@ import posixpath
 import re
 from dataclasses import dataclass
 
+from pnpscale.data.dataset import SPLITS
 from pnpscale.decode.files import SourceFile, fold, without_suffix
 from pnpscale.decode.image_names import ImageNames
-from pnpscale.decode.tables import column_key, read_rows
-from pnpscale.packing.items import Item, split_named
+from pnpscale.decode.tables import column_key, read_rows, text_of
+from pnpscale.packing.items import Findings, Item, split_named
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
 
-LABEL_SUFFIXES = (".csv", ".tsv", ".txt")
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "data_split")
 _ID_HEADING = re.compile(r"file|path|image|img|name|(?<![a-z])id$")
 
@@ -26,9 +26,18 @@ class LabelTable:
 
 
 def read_label_table(
-    file: SourceFile, names: ImageNames[Item], id_column: str | None, split_column: str | None
+    file: SourceFile,
+    names: ImageNames[Item],
+    folders: dict[str, list[Item]],
+    id_column: str | None,
+    split_column: str | None,
 ) -> LabelTable:
-    rows = read_rows(file, names.find, "\t;,| ")[0]
+    """A row names an image or, if none does, a folder of images."""
+    rows, inside = read_rows(file, names.find, "\t;,| ")[0], {}
+    if not any(names.find(cell) for row in rows[:2000] for cell in row):
+        inside = {Item(name, None, split=own[0].split): own for name, own in folders.items()}
+        names = ImageNames({folder.name: folder for folder in inside})
+        rows = read_rows(file, names.find, "\t;,| ")[0]
     width = max(map(len, rows), default=0)
     lines = [row + [""] * (width - len(row)) for row in rows]
     column = _id_column(file.name, lines, names, id_column)
@@ -51,8 +60,23 @@ def read_label_table(
         elif any(cells[len(header) :]):
             table.problems.append((found[0].name, f"its row in {file.name} has more cells than the header"))
         else:
-            table.rows.append((found[0], row))
+            table.rows.extend((item, row) for item in inside.get(found[0], found))
     return table
+
+
+def splits_from_lists(files: list[SourceFile], items: list[Item], findings: Findings) -> None:
+    """From text files such as `test_list.txt`, each line of which begins with an image's name."""
+    lists = [
+        file for file in files if file.name.lower().endswith((".txt", ".lst")) and table_split(file.name)
+    ]
+    names = ImageNames({item.name: item for item in items if lists})
+    for file in sorted(lists, key=lambda file: SPLITS.index(table_split(file.name) or "")):
+        lines = [line for line in map(str.strip, text_of(file).splitlines()) if line]
+        found = [names.find(line) or names.find(re.split(r"[\s,;]", line)[0]) for line in lines]
+        if listed := [own[0] for own in found if len(own) == 1]:
+            findings.note(f"{file.name} puts {len(listed)} images in the split {table_split(file.name)}.")
+        for item in listed:
+            item.split = table_split(file.name)
 
 
 def table_split(name: str) -> str | None:

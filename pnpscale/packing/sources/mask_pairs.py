@@ -1,7 +1,7 @@
 """Which files are masks, and which image each belongs to."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from pnpscale.decode.files import SourceFile, fold, without_suffix
 from pnpscale.packing.items import split_named
@@ -17,7 +17,7 @@ _COMPARED = 64  # images of one name; more are narrowed down by folder first
 
 def is_mask_word(field: str, mask_name: str | None) -> bool:
     """Whether a WebDataset field such as `mask.png` holds a mask."""
-    return bool(re.fullmatch(_words(mask_name), field.partition(".")[0]))
+    return bool(any(re.fullmatch(_words(mask_name), word) for word in field.split(".")))
 
 
 def _words(mask_name: str | None) -> str:
@@ -46,8 +46,14 @@ def pair_masks(
         return pairs, []
     images = _Images({file: paths[file] for file in pairs})
     unmatched: list[SourceFile] = []
-    for mask, (*folders, stem) in masks.items():
-        image = images.find(folders, mask_affix.sub("", stem))
+    named = {mask: images.find(path[:-1], mask_affix.sub("", path[-1])) for mask, path in masks.items()}
+    # A folder whose masks are named after several images is not itself named after one.
+    served = Counter(
+        folder for folder, _ in {(tuple(masks[mask][:-1]), image) for mask, image in named.items() if image}
+    )
+    for mask, (*folders, _) in masks.items():
+        by_folder = (images.find(folders, name) for name in reversed(folders) if served[tuple(folders)] < 2)
+        image = named[mask] or next(filter(None, by_folder), None)
         (pairs[image] if image else unmatched).append(mask)
     return pairs, unmatched
 
@@ -62,17 +68,22 @@ class _Images:
         self._all_folders = {name for folders in self._folders.values() for name in folders}
         self._named: dict[str, list[SourceFile]] = defaultdict(list)
         image_affix = _affix(_IMAGE_WORDS)
+        # A last word that a good share of the images have is a channel or a split, which masks may lack.
+        ends = {image: re.fullmatch(rf"(.+){_BREAK}([^ _.-]+)", path[-1]) for image, path in paths.items()}
+        uses, stems = Counter(end[2] for end in ends.values() if end), {path[-1] for path in paths.values()}
         for image, (*folders, stem) in paths.items():
-            for name in {stem, image_affix.sub("", stem)}:
+            end = ends[image]
+            common = end and uses[end[2]] > max(len(paths) / 5, 1) and end[1] not in stems
+            for name in {stem, image_affix.sub("", stem), end[1] if end and common else stem}:
                 # With its folder too, which finds one among thousands of `patient/image.png` at once.
                 for key in {name, *(f"{folder}/{name}" for folder in folders)}:
                     self._named[key].append(image)
         self._numbered = {_NUMBER.sub("", path[-1]) for path in paths.values() if _NUMBER.search(path[-1])}
 
     def find(self, folders: list[str], name: str) -> SourceFile | None:
-        """By a mask's bare name, by that without a running number, or by a folder named after the image."""
+        """By a mask's bare name, or by that without a running number."""
         unnumbered = _NUMBER.sub("", name)
-        names = [name, *([] if unnumbered in self._numbered else [unnumbered]), *reversed(folders)]
+        names = [name, *([] if unnumbered in self._numbered else [unnumbered])]
         name = next((name for name in names if name in self._named), name)
         found = self._named.get(name, [])
         if len(found) > _COMPARED:

@@ -1,25 +1,23 @@
 """A MedMNIST `.npz` file: `train_images`, `train_labels`, and the same for other splits."""
 
-import io
+import shutil
 import zipfile
 import zlib
 
 import numpy as np
 
-from pnpscale.decode.files import SourceFile
+from pnpscale.decode.files import SourceFile, scratch_file
 from pnpscale.decode.pixels import VOLUME
 from pnpscale.packing.items import Item, split_named
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
-from pnpscale.system.storage import is_local
 
 
 def read_medmnist(file: SourceFile) -> list[tuple[Item, dict[str, str]]]:
     """Each image with its labels, in columns named from 0 if it has several."""
-    on_disk = file.member is None and is_local(file.path)
     try:
-        with np.load(file.path.path if on_disk else io.BytesIO(file.read()), allow_pickle=False) as archive:
-            arrays = dict(archive)
+        with file.opened() as content, zipfile.ZipFile(content) as archive:
+            arrays = {name.removesuffix(".npy"): _on_disk(archive, name) for name in archive.namelist()}
     except (ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"{file.name} cannot be read as an .npz file of numbers: {error}") from None
     parts = [key.removesuffix("_images") for key in arrays if key.endswith("_images")]
@@ -38,3 +36,9 @@ def read_medmnist(file: SourceFile) -> list[tuple[Item, dict[str, str]]]:
             item = Item(f"{part}_images/{number}", image, split=split_named(part))
             rows.append((item, dict(zip(columns, cells, strict=True))))
     return rows
+
+
+def _on_disk(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(name) as member, (copy := scratch_file(".npy")).open("wb") as file:
+        shutil.copyfileobj(member, file)
+    return np.asarray(np.load(copy, mmap_mode="r", allow_pickle=False))

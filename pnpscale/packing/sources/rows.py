@@ -7,7 +7,7 @@ import numpy as np
 
 from pnpscale.config.pack import PackConfig
 from pnpscale.data.row_encoding import RowEncoding
-from pnpscale.decode.cells import kind_of, read_cells
+from pnpscale.decode.cells import read_cells
 from pnpscale.decode.files import SourceFile, is_image
 from pnpscale.decode.image_names import ImageFinder
 from pnpscale.decode.tables import Table, column_key, read_table, tables_among
@@ -15,9 +15,9 @@ from pnpscale.packing.classes import assign_labels
 from pnpscale.packing.column_kinds import choose_kinds
 from pnpscale.packing.duplicates import numbered
 from pnpscale.packing.items import Findings, Item
+from pnpscale.packing.patients import patient_columns
 from pnpscale.packing.sources.annotations import (
     LABEL_COLUMNS,
-    PATIENT_COLUMN,
     classes_from_rows,
     patients_from_rows,
     splits_from_rows,
@@ -47,7 +47,7 @@ def case_tables(files: list[SourceFile], config: PackConfig) -> list[SourceFile]
     tables = tables_among(files)
     if named and not tables:
         raise UserError(
-            f"Columns were named, but {config.source} is no CSV, TSV or Parquet file, and holds none."
+            f"Columns were named, but {config.source} is no CSV, Excel or Parquet file, and holds none."
         )
     others = any(
         is_image(file) or file.name.lower().endswith((".tar", ".tar.gz", ".tgz", ".npz")) for file in files
@@ -62,6 +62,21 @@ def find_rows(
         raise UserError("task=segment takes images and masks, not the rows of a table.")
     findings.noun = "rows"
     tables = [read_table(file, _expected(config)) for file in sources]
+    # A contest gives its test rows without the label, and nothing can be measured on those.
+    widest = max((table.columns.keys() for table in tables), key=len)
+    unlabelled = {
+        at
+        for at, table in enumerate(tables)
+        if table.columns.keys() < widest
+        and len(lacking := widest - table.columns.keys()) == 1
+        and (
+            lacking <= {column_key(config.label_column or ""), *LABEL_COLUMNS}
+            or table_split(table.name) == "test"
+        )
+    }
+    for at in sorted(unlabelled, reverse=True):
+        findings.note(f"{sources[at].name} has no labels, and was passed over. predict can answer it.")
+        del sources[at], tables[at]
     if odd := [table for table in tables if table.columns.keys() != tables[0].columns.keys()]:
         differing = short_list(odd[0].columns.keys() ^ tables[0].columns.keys())
         raise UserError(
@@ -101,15 +116,20 @@ def _describe(
     given = [column_key(name) for name in (config.label_column, config.split_column, config.group) if name]
     if unknown := [name for name in given if name not in (*columns, "none")]:
         raise UserError(f"There is no column '{unknown[0]}'. The columns are: {short_list(columns, 40)}.")
+    inputs = set(map(column_key, config.text_column + config.columns + config.categorical))
+    patients = [name for name in patient_columns(columns) if name not in (*inputs, *given, *LABEL_COLUMNS)]
     wanted = [
         name
         for name, cells in columns.items()
-        if name in (*given, *LABEL_COLUMNS, *SPLIT_COLUMNS)
-        or (PATIENT_COLUMN.fullmatch(name) and kind_of(cells[:1000]) != "text")  # not an e-mail's subject
-        or (not config.label_column and len(set(cells)) <= _MOST_CLASSES)
+        if name in given
+        or (
+            name not in inputs
+            and (
+                name in (*LABEL_COLUMNS, *SPLIT_COLUMNS, *patients)
+                or (not config.label_column and len(set(cells)) <= _MOST_CLASSES)
+            )
+        )
     ]
-    inputs = set(map(column_key, config.text_column + config.columns + config.categorical))
-    wanted = [name for name in wanted if name in given or name not in inputs]
     rows = [(item, {name: columns[name][at] for name in wanted}) for at, item in enumerate(items)]
     taken = {splits_from_rows(rows, config, findings)}
     if config.labels != ["none"] and (
@@ -122,8 +142,12 @@ def _describe(
     else:
         taken |= {*LABEL_COLUMNS, *given}
         findings.note("There are no labels, so the rows are packed as unlabelled.")
-    if config.group != "none":
-        taken.add(patients_from_rows(rows, config.group, findings))
+    if grouping := [column_key(config.group)] if config.group else patients:
+        if config.group != "none":
+            patients_from_rows(rows, grouping[0], findings)
+        if others := [name for name in patients if name != grouping[0]]:
+            findings.note(f"The values of {short_list(others)} repeat like ids, so they are no inputs.")
+        taken |= {*grouping, *patients}
     for item in items if config.resplit else ():
         item.split = None
     return taken

@@ -68,7 +68,10 @@ def _samples(
             masks = [pictures.pop(field) for field in list(pictures) if is_mask_word(field, mask_name)]
             if len(pictures) != 1 or len(masks) > 1:
                 reason = f"a sample needs one image and at most one mask, and has {', '.join(members)}"
-                findings.problems.append((f"{shard.name}/{key}", reason))
+                dots = ". A key ends at the first dot of a name, so take other dots out" * any(
+                    "." in each for each in members
+                )
+                findings.problems.append((f"{shard.name}/{key}", reason + dots))
                 continue
             (image,) = pictures.values()
             start = min(member.offset for member in members.values())
@@ -79,9 +82,9 @@ def _samples(
                 image.name, image, masks, split=split, record=(start, len(record), zlib.crc32(record))
             )
             texts = {
-                field: record[member.offset_data - start :][: member.size]
+                field.rpartition(".")[2]: record[member.offset_data - start :][: member.size]
                 for field, member in members.items()
-                if field in _TEXT_FIELDS and member.size <= _LONGEST_TEXT
+                if field.rpartition(".")[2] in _TEXT_FIELDS and member.size <= _LONGEST_TEXT
             }
             try:
                 yield item, _row(texts)
