@@ -32,7 +32,9 @@ SMALL = [
     "precision=fp32",
     "train.log_every=1",
     "run.report=false",
+    "model.backbone=none",
 ]
+ONE = ["folds=1"]
 # Every validation is a plateau and no prune is refused, so that a short run makes both kinds of edit.
 EAGER = [
     "sen.min_gain=1",
@@ -88,7 +90,11 @@ def _train(job):
 
 
 def config(*arguments, command="train"):
-    return parse(command, TrainConfig if command == "train" else PretrainConfig, [*SMALL, *arguments])
+    return parse(
+        command,
+        TrainConfig if command == "train" else PretrainConfig,
+        [*SMALL, *ONE * (command == "train"), *arguments],
+    )
 
 
 def job(data, folder, *arguments, command="train"):

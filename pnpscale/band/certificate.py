@@ -101,7 +101,7 @@ def certify_classes(classes: tuple[ClassScores, ...], config: BandConfig, pixels
         "pixels" if pixels else "patients" if any((side.weights < 1).any() for side in classes) else "cases"
     )
     counts = negatives.units, positives.units
-    return Band(lower, upper, max(limits), delta, certified, *counts, config.rule, *limits, unit)
+    return Band(lower, upper, max(limits), delta, certified, *counts, config.rule, *limits, unit=unit)
 
 
 def beyond_rounding(probability: float, direction: int) -> float:

@@ -24,6 +24,7 @@ class Band:
     rule: str = "class"  # as band.rule; under joint, both counts are of all cases
     epsilon_fp: float | None = None
     epsilon_fn: float | None = None
+    folds: int = 0  # if it was fitted on out-of-fold scores, which makes its guarantee approximate
     unit: str = "cases"  # what the limits are shares of: cases, patients or pixels
 
     @property

@@ -39,6 +39,8 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_AUTH_TOKEN": TOKEN,
         "RAY_enable_worker_prestart": "0",  # Train's actors never take those processes
         "RAY_prestart_worker_first_driver": "0",
+        # There is no dashboard. Train would look for one among the machine's other Rays.
+        "RAY_API_SERVER_ADDRESS": "http://127.0.0.1:0",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }
@@ -78,8 +80,8 @@ def private_ray(cpus: int) -> Iterator[None]:
 
 
 def _end_helpers(scratch: str) -> None:
-    """Ray would wait a second for each, since they do not hear its SIGTERM. It needs the two that stay."""
-    for process in reaper.marked(reaper.MARK, scratch):
+    """Ray would wait a second for each, since they do not hear its SIGTERM. It needs those that stay."""
+    for process in set(reaper.marked(reaper.MARK, scratch)) & set(psutil.Process().children()):
         with contextlib.suppress(psutil.NoSuchProcess):
             if process.name() not in ("gcs_server", "raylet") and reaper.__file__ not in process.cmdline():
                 process.kill()

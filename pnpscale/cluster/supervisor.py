@@ -5,15 +5,19 @@ import time
 import uuid
 from functools import partial
 
+import ray.train
+from ray.train.collective import barrier, broadcast_from_rank_zero
+
 from pnpscale.cluster.local import private_scratch
 from pnpscale.cluster.preflight import check_nodes
 from pnpscale.cluster.signals import Signals
 from pnpscale.cluster.supply import advice, require_capacity, usable, worker_resource
-from pnpscale.cluster.workers import Event, WorkersLost, report, run_on_workers
+from pnpscale.cluster.workers import MAX_THREADS, Event, WorkersLost, report, run_on_workers
 from pnpscale.run.job import Job
 from pnpscale.run.progress import Display
 from pnpscale.system import lease as leases
 from pnpscale.system import ranks
+from pnpscale.system.cores import usable_cores
 from pnpscale.system.errors import UserError
 
 WAIT_SECONDS, LOOK_SECONDS = 900, 2
@@ -34,6 +38,8 @@ class Supervisor:
 
     def run(self) -> None:
         job, most, retries = self._job, self._job.config.workers, self._cluster.retries
+        if job.folds and self._resource == "CPU" and private_scratch():  # small models do best on a core each
+            self._least = most = min(max(most, usable_cores()), len(job.folds))
         require_capacity(job.config, self._resource)
         with contextlib.suppress(_Signalled):
             self._check_nodes()
@@ -41,7 +47,14 @@ class Supervisor:
                 furthest, work = self._display.furthest, partial(_train, job, self._lease.new_term())
                 workers = most if self._least == most else (self._least, most)
                 try:
-                    run_on_workers(work, workers, self._resource == "GPU", retries=retries, watch=self._watch)
+                    run_on_workers(
+                        work,
+                        workers,
+                        self._resource == "GPU",
+                        retries=retries,
+                        apart=bool(job.folds),
+                        watch=self._watch,
+                    )
                 except (WorkersLost, OSError) as error:
                     # Ray counts the failures of a whole run, which days on spot nodes would use up.
                     if not (retries and self._display.furthest > furthest):
@@ -101,14 +114,25 @@ class Supervisor:
 
 
 def _train(job: Job, term: str) -> None:
-    from pnpscale.engine.loop import train
+    import torch
 
-    seconds, attempt = job.config.cluster.lease_seconds, ranks.gather(uuid.uuid4().hex)[0]
-    replaces = ranks.gather(ranks.rank() == 0 and leases.begin_attempt(job.folder, term, attempt))[0]
-    # One rank is enough to stop all. It must be quick: by default `ray job stop` kills after 3 s.
+    from pnpscale.engine.loop import train, train_folds
+
+    context, seconds = ray.train.get_context(), job.config.cluster.lease_seconds
+    rank, attempt = context.get_world_rank(), broadcast_from_rank_zero(uuid.uuid4().hex)
+    replaces = broadcast_from_rank_zero(rank == 0 and leases.begin_attempt(job.folder, term, attempt))
+    # One rank is enough to stop its group. It must be quick: by default `ray job stop` kills after 3 s.
     stop_requested = leases.follow(
         job.folder, term, seconds, 0.25 if ranks.rank() == 0 else seconds / leases.RENEWALS, attempt
     )
     if replaces and not private_scratch():  # a node that Ray has lost may still run, and reach the storage
         time.sleep(seconds * leases.WORKERS_SHARE)
-    train(job, stop_requested, report)
+    if not job.folds:
+        train(job, stop_requested, report)
+        return
+    train_folds(job.folds[rank :: context.get_world_size()], stop_requested)
+    barrier()
+    if rank == 0:  # which joins them, on the cores that the others have left
+        torch.set_num_threads(min(torch.get_num_threads() * context.get_local_world_size(), MAX_THREADS))
+        train(job, stop_requested)
+    report({"folds": len(job.folds)}, job.folder / "model" if rank == 0 and job.finished else None)

@@ -50,11 +50,13 @@ def run_on_workers(
     *,
     retries: int = 0,
     threads: int | None = None,
+    apart: bool = False,
     watch: Callable[[list[Event]], None] = lambda _: None,
 ) -> Value:
     """Rank 0's result, which must hold no tensor. Raises a worker's own exception, or WorkersLost.
 
     Each worker takes a GPU or a CPU, and by default an equal share of its node's cores as threads.
+    Workers that are `apart` each form a process group of their own.
     """
     os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.5"
     os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"  # a process that waits for notices nobody sends
@@ -64,7 +66,7 @@ def run_on_workers(
         events = Path(storage, "events.jsonl")
         relay: Any = _Relay(events)
         trainer = DataParallelTrainer(
-            partial(_work, function, threads, use_gpu),
+            partial(_work, function, threads, use_gpu, apart),
             backend_config=_OwnRendezvous(),
             scaling_config=ScalingConfig(
                 num_workers=workers, use_gpu=use_gpu, elastic_resize_monitor_interval_s=GROW_SECONDS
@@ -133,7 +135,7 @@ class _OwnRendezvous(BackendConfig):
         return _SharedGpus
 
 
-def _work(function: Callable[[], Value], threads: int | None, use_gpu: bool) -> Value:
+def _work(function: Callable[[], Value], threads: int | None, use_gpu: bool, apart: bool) -> Value:
     restore_home()
     context, gpu = ray.train.get_context(), None
     report({"workers": context.get_world_size()})
@@ -145,8 +147,12 @@ def _work(function: Callable[[], Value], threads: int | None, use_gpu: bool) -> 
         gpu = get_device().index
     threads = threads or min(max(_cores() // context.get_local_world_size(), 1), MAX_THREADS)
     rank = context.get_world_rank()
-    with joined(_rendezvous(rank), rank, context.get_world_size(), threads, gpu):
-        return function()
+    with tempfile.TemporaryDirectory(dir=private_scratch(), ignore_cleanup_errors=True) as folder:
+        place, at, size = (
+            (f"file://{folder}/alone", 0, 1) if apart else (_rendezvous(rank), rank, context.get_world_size())
+        )
+        with joined(place, at, size, threads, gpu):
+            return function()
 
 
 def _cores() -> int:

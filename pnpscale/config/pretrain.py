@@ -36,7 +36,7 @@ class PretrainConfig(TrainConfig):
     All training cases are used. Labels, if there are any, only serve a linear probe that watches.
     """
 
-    UNUSED = ("band.", "loss.")  # of the keys of train
+    UNUSED = ("band.", "loss.", "folds")  # of the keys of train
 
     task: str | None = setting("pretrain", "There is no other.", choices=("pretrain",))
     sen: SenConfig = section(partial(SenConfig, utility="gradient", validations=20))

@@ -13,7 +13,9 @@ KINDS = ("tokenizer", "projection", "gmlp", "attention", "decoder", "head")
 class DataConfig:
     path: str | None = setting(None, "A folder written by pack. Without it, train on generated phantoms.")
     crop: int | None = setting(
-        None, "Train on random crops of this side, and predict in tiles of it.", least=8
+        None,
+        "Train on random crops of this side, and predict in tiles of it. Default: for large masks.",
+        least=8,
     )
     label_fraction: float = setting(
         1.0, "Use only this share of the train and val splits.", least=1e-6, most=1
@@ -32,6 +34,9 @@ class RunConfig:
     )
     checkpoint_seconds: float = setting(60.0, "Time between checkpoints. Every edit writes one too.", least=0)
     keep: int = setting(3, "How many of the latest checkpoints to keep.", least=1)
+    cache: str | None = setting(
+        None, "A folder for a frozen backbone's work, which runs may share and which is kept."
+    )
     report: bool = setting(True, "Write report.html, which takes a few more passes over the test split.")
     dry: bool = setting(False, "Only print the model's parameters, FLOPs and memory per rank.")
 
@@ -87,6 +92,12 @@ class AugmentConfig:
         0.4, "Largest change of contrast; midtones and brightness follow.", least=0, most=0.8
     )
     flip: bool = setting(False, "Mirror half of the images. Wrong where left and right matter to the label.")
+    views: int = setting(
+        4, "With a frozen: backbone, how many fixed views each image has.", least=1, most=1000
+    )
+    feature_dropout: float = setting(
+        0.7, "With one, the share of its features that a classifier is not shown.", least=0, most=0.95
+    )
     dropout: float = setting(
         0.25,
         "The share of a row's words, and in a small table its fields, that are hidden.",
@@ -109,7 +120,9 @@ class ModelConfig:
     )
     depth: int = setting(2, "The most GMLP-attention blocks, K, that the model may grow.", least=1)
     backbone: str | None = setting(
-        None, "A pretrained timm network to use as the tokenizer, such as resnet18.a1_in1k."
+        None,
+        "none learns a tokenizer. A timm network, such as resnet18.a1_in1k, is fine-tuned as one. With "
+        "frozen: before its name, a vision transformer is run once per view. Default: a frozen DINOv2.",
     )
     backbone_file: str | None = setting(None, "A file with that network's weights. Default: download them.")
 
@@ -200,6 +213,13 @@ class TrainConfig:
     )
     init: str | None = setting(None, "A finished run of pretrain or train, whose weights to start from.")
     freeze: bool = setting(False, "Keep the weights from init or model.backbone as they are, except a head.")
+    folds: int | None = setting(
+        None,
+        "Train an ensemble of so many models, and fit the band on out-of-fold scores. Default: 5 where "
+        "the calibration split is too small, and otherwise 1.",
+        least=1,
+        most=100,
+    )
     workers: int = setting(1, "Training processes. Each takes one GPU, or a share of the cores.", least=1)
     device: str = setting("auto", "auto takes GPUs where there are any.", choices=("auto", "cpu", "cuda"))
     precision: str = setting(

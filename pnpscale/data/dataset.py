@@ -68,6 +68,7 @@ class Preprocessing:
     mean: list[float]  # per channel, on the 0-1 scale, over the training split
     std: list[float]
     rows: RowEncoding | None = None
+    encoder: dict[str, Any] | None = None  # in a model, the plan of its frozen network
     scale: Scale | None = None  # without one, each image of more than 8 bits goes by its own depth
 
     @classmethod
@@ -80,6 +81,7 @@ class Preprocessing:
             saved["mean"],
             saved["std"],
             rows,
+            saved.get("encoder"),
             Scale(**saved["scale"]) if saved.get("scale") else None,
         )
 
@@ -133,6 +135,11 @@ class Dataset:
         if index.dtype not in ([ROW_INDEX] if self.preprocessing.rows else [INDEX, MASK_INDEX]):
             raise UserError(f"{self.root} has an index that is not in this release's layout. Pack again.")
         return index
+
+    def numbers(self, split: str) -> np.ndarray:
+        """Of its samples, counted through all splits."""
+        first = sum(self.splits[name].samples for name in SPLITS[: SPLITS.index(split)])
+        return first + np.arange(self.splits[split].samples)
 
     def source_keys(self, split: str) -> np.ndarray:
         """A digest of what each sample was packed from, or 0 where the pack has none."""

@@ -41,6 +41,7 @@ class Decoder(ABC):
 
     member: str
     layout: list[tuple[str, str, tuple[int, ...]]]  # the name, type and shape of each array
+    cached = False  # it needs to be told each sample's number, as `cases`
     sorts_by_length = False  # a batch is padded to its longest case, so like lengths belong together
 
     @abstractmethod
@@ -80,6 +81,7 @@ class SplitReader:
         self.index, self._split, self.decoders = dataset.index(split), split, decoders
         self.dataset, self._paths = dataset, dataset.shard_paths(split)
         self._layout = np.dtype([array for decoder in decoders for array in decoder.layout])
+        self._numbers = dataset.numbers(split) if any(decoder.cached for decoder in decoders) else None
         self._cache: OrderedDict[int, Case] = OrderedDict()
         self._cache_lock = threading.Lock()
         self._most_cached = CACHE_BYTES // (self._layout.itemsize + _CASE_OVERHEAD)
@@ -158,6 +160,7 @@ class SplitReader:
             members[name] = np.empty((len(samples), *self._layout[name].shape), self._layout[name].base)
             for slot, sample in enumerate(samples.tolist()):
                 members[name][slot] = cases[sample][name]
+        members |= {} if self._numbers is None else {"cases": self._numbers[samples]}
         return members | {"labels": self.index["label"][samples]}
 
     def _load(self, samples: list[int]) -> Cases:

@@ -17,9 +17,10 @@ from pnpscale.band.shift import Reference
 from pnpscale.deploy.description import FORMAT, Description, intact, read_arrays, read_description, read_known
 from pnpscale.deploy.known_cases import KnownCases
 from pnpscale.inputs.combined import Inputs
+from pnpscale.model.architecture import Architecture
 from pnpscale.model.familiarity import Familiarity
 from pnpscale.model.memory import scoring_bytes
-from pnpscale.model.operator import Operator, blank
+from pnpscale.model.operator import Ensemble, Operator, blank
 from pnpscale.model.safeguards import Safeguards
 from pnpscale.system.devices import CPU, choose_device, gpu_memory
 from pnpscale.system.errors import UserError
@@ -38,14 +39,11 @@ class Bundle:
     model: Operator
     safeguards: Safeguards
     known: list[KnownCases]
+    inputs: Inputs
 
     @property
     def task(self) -> Answering:
         return cast(Answering, self.description.architecture.task)
-
-    @cached_property
-    def inputs(self) -> Inputs:
-        return Inputs(self.description.preprocessing)
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -89,9 +87,7 @@ def load_bundle(folder: UPath, device: str = "cpu") -> Bundle:
         raise UserError(
             f"{folder} is only pretrained, and answers nothing yet. Run train with init={folder}."
         )
-    arrays, architecture = read_arrays(folder), description.architecture
-    # A backbone may compute tensors that are not saved, so it needs storage from the start.
-    model = Operator(architecture) if architecture.backbone else blank(architecture)
+    arrays, inputs = read_arrays(folder), Inputs(description.preprocessing)
     with intact(folder):
         known = read_known(folder, arrays)
         familiarity, reference, _ = (_take(arrays, name) for name in ("familiarity", "reference", "known"))
@@ -104,8 +100,30 @@ def load_bundle(folder: UPath, device: str = "cpu") -> Bundle:
             Familiarity(**as_tensors(familiarity)) if familiarity else None,
             Reference(**reference) if reference else None,
         )
-        model.load_state_dict(as_tensors(arrays), assign=True)
-    return Bundle(description, model.to(place), safeguards, known)
+        for each in inputs:
+            each.use(as_tensors(_take(arrays, f"frozen.{each.kind}")), place)
+        others = [
+            operator_of(description.architecture.with_groups(groups), _take(arrays, f"member{at}"))
+            for at, groups in enumerate(description.other_members, 1)
+        ]
+        model = operator_of(description.architecture, arrays)
+    return Bundle(
+        description, (Ensemble([model, *others]) if others else model).to(place), safeguards, known, inputs
+    )
+
+
+def operator_of(architecture: Architecture, arrays: dict[str, np.ndarray]) -> Operator:
+    # A backbone may compute tensors that are not saved, so it needs storage from the start.
+    model = Operator(architecture) if architecture.backbone else blank(architecture)
+    model.load_state_dict(as_tensors(arrays), assign=True)
+    return model
+
+
+def weights_of(members: list[dict[str, Tensor]], inputs: Inputs) -> dict[str, Tensor]:
+    """As a bundle names them."""
+    parts = {f"member{at}." * bool(at): own for at, own in enumerate(members)}
+    parts |= {f"frozen.{each.kind}.": each.module.state_dict() for each in inputs if each.module}
+    return {prefix + name: tensor.cpu() for prefix, own in parts.items() for name, tensor in own.items()}
 
 
 def as_tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:

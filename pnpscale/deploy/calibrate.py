@@ -7,9 +7,9 @@ import torch
 from pnpscale.band.certificate import certify_classes
 from pnpscale.config.band import LIMITS
 from pnpscale.config.deploy import CalibrateConfig
-from pnpscale.deploy.bundle import FILES, load_bundle, save_bundle
+from pnpscale.deploy.bundle import FILES, load_bundle, save_bundle, weights_of
 from pnpscale.deploy.known_cases import TRAINED, remember
-from pnpscale.deploy.packed_cases import audit_of, check_direction, unseen_cases
+from pnpscale.deploy.packed_cases import audit_of, check_direction, out_of_fold, unseen_cases
 from pnpscale.evaluation.calibration import reference_from
 from pnpscale.evaluation.wording import guarantee, left_out_text, thresholds
 from pnpscale.model.familiarity import CASES
@@ -30,12 +30,13 @@ def calibrate(config: CalibrateConfig) -> None:
         limits = dataclasses.replace(limits, epsilon=min(before.band.epsilon, LIMITS[-1]))
     with replacing(out, FILES, [config.model, config.data.path]) as folder, torch.no_grad(), full_precision():
         # Its calibration cases may serve again, since they have not changed its scores.
-        dataset, cases, left_out = unseen_cases(bundle, config, TRAINED)
+        dataset, cases, left_out = out_of_fold(bundle, config) or unseen_cases(bundle, config, TRAINED)
         scores, familiarity = cases.score(model, final=True, joint=limits.rule == "joint"), before.familiarity
         check_direction(bundle, dataset, scores)
         if familiarity and dataset.fingerprint != bundle.description.provenance.get("data"):
             familiarity = familiarity.admitting(cases.traits(model, CASES))
         band = certify_classes(scores.units, limits, pixels=bundle.task.pixels)
+        band = dataclasses.replace(band, folds=0 if cases.folds is None else len(model.members))
         if not band.certified and band.rule != "fixed":
             more = (
                 ""
@@ -44,7 +45,7 @@ def calibrate(config: CalibrateConfig) -> None:
             )
             lines = "No model was written.", guarantee(band), left_out_text(left_out), more
             raise UserError(" ".join(filter(None, lines)))
-        same_cases = any(
+        same_cases = cases.folds is not None or any(
             (each.use, each.data, each.splits) == ("calibration", dataset.fingerprint, cases.splits)
             for each in bundle.known
         )
@@ -54,7 +55,7 @@ def calibrate(config: CalibrateConfig) -> None:
         description = dataclasses.replace(bundle.description, band=band, provenance=provenance)
         known = [each for each in bundle.known if each.use in TRAINED]
         known.append(remember("calibration", dataset, cases.splits, description.preprocessing))
-        weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+        weights = weights_of([member.state_dict() for member in model.members], bundle.inputs)
         save_bundle(folder, description, weights, Safeguards(band, familiarity, reference), known)
     parts = {"Band": [thresholds(band), guarantee(band)], "Cases": [left_out_text(left_out)], "Audit": audit}
     print(labelled(parts | {"Model": [str(out)]}))

@@ -3,8 +3,8 @@
 import contextlib
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import numpy as np
 import safetensors.numpy
@@ -17,6 +17,7 @@ from pnpscale.model.architecture import Architecture
 from pnpscale.system.errors import Damaged
 from pnpscale.system.storage import read_manifest
 from pnpscale.tasks import architecture_from_json
+from pnpscale.tasks.base import Task
 
 FORMAT = 4
 
@@ -27,6 +28,7 @@ class Description:
     preprocessing: Preprocessing
     band: Band | None  # a pretrained model has none
     provenance: dict[str, Any]
+    other_members: list[dict[str, list[int]]] = field(default_factory=list)  # of an ensemble: their groups
 
 
 def read_description(folder: UPath) -> Description:
@@ -34,12 +36,13 @@ def read_description(folder: UPath) -> Description:
     with intact(folder):
         # Before format 4 a band did not name its unit. It counted patients wherever there were any.
         architecture = architecture_from_json(manifest["architecture"])
-        unit = "pixels" if getattr(architecture.task, "pixels", False) else "patients"
+        unit = "pixels" if cast(Task, architecture.task).pixels else "patients"
         return Description(
             architecture,
             Preprocessing.from_json(manifest["preprocessing"]),
             manifest["band"] and Band(**{"unit": unit} | manifest["band"]),
             manifest["provenance"],
+            manifest.get("other_members", []),
         )
 
 

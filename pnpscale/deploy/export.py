@@ -34,10 +34,11 @@ class Deployed(nn.Module):
     def __init__(self, bundle: Bundle) -> None:
         super().__init__()
         self.model, self._bundle = bundle.model, bundle
+        self.frozen = nn.ModuleList(each.module for each in bundle.inputs if each.module)
 
     def forward(self, inputs: Batch) -> tuple[Tensor, Tensor, Tensor]:
         safeguards = self._bundle.safeguards
-        logits, _, traits = self._bundle.scorer(self._bundle.inputs.scaled(inputs))
+        logits, _, traits, _ = self._bundle.scorer(self._bundle.inputs.scaled(inputs))
         logits = logits[:, QUESTION]
         unfamiliar = safeguards.unfamiliar(traits)
         below, above = safeguards.band.sides(logits)

@@ -5,6 +5,7 @@ import math
 from pnpscale.band.metrics import auc
 from pnpscale.config.deploy import CalibrateConfig, EvaluateConfig
 from pnpscale.data.dataset import SPLITS, Dataset
+from pnpscale.data.folds import POOLED, fold_of_each
 from pnpscale.data.reader import check_shards
 from pnpscale.data.subset import Subset
 from pnpscale.decode.labels import Label, label_key
@@ -22,11 +23,11 @@ def unseen_cases(
     """Without those that the model has met in one of these uses, and with their number by split."""
     dataset, task, inputs = Dataset.open(config.data.path), bundle.task, bundle.inputs
     splits = [split for split in SPLITS if {split, "all"} & set(config.split)]
+    for each in inputs:
+        each.check_fit(dataset, splits)
     if not any(sum(dataset.splits[split].labels[: Label.AMBIGUOUS]) for split in splits):
         raise UserError(f"{dataset.root} has no P or not-P cases in split={','.join(config.split)}.")
     check_shards(dataset)
-    for each in inputs:
-        each.check_fit(dataset, splits)
     _check_meaning(bundle, dataset)
     met = {split: known_among(dataset, split, bundle.known, uses) for split in splits}
     readers = {split: Subset(task.reader(dataset, split, inputs), left_out=met[split]) for split in splits}
@@ -40,6 +41,26 @@ def unseen_cases(
             "calibrating the model. Choose another split, or pack new cases."
         )
     return dataset, cases, counts
+
+
+def out_of_fold(bundle: Bundle, config: CalibrateConfig) -> tuple[Dataset, HeldOut, dict[str, int]] | None:
+    """An ensemble's calibration cases in its own pack are all that its folds held out."""
+    dataset, provenance, folds = (
+        Dataset.open(config.data.path),
+        bundle.description.provenance,
+        len(bundle.model.members),
+    )
+    if folds == 1 or config.split != ["calibration"] or dataset.fingerprint != provenance["data"]:
+        return None
+    check_shards(dataset)
+    cases = HeldOut(
+        {split: bundle.task.reader(dataset, split, bundle.inputs) for split in POOLED},
+        bundle.task,
+        bundle.inputs,
+        bundle.batch_size,
+    )
+    cases.folds = fold_of_each(dataset, folds, provenance["seed"])
+    return dataset, cases, {}
 
 
 def _check_meaning(bundle: Bundle, dataset: Dataset) -> None:

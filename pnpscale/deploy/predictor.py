@@ -174,11 +174,11 @@ class Predictor:
             sent(staged(trimmed(self._inputs, arrays), self._device), self._device),
         )
         with torch.no_grad(), full_precision():
-            logits, _, traits = self._bundle.scorer(self._inputs.scaled(batch))
-            unfamiliar = safeguards.unfamiliar(traits).tolist()
+            outputs = self._bundle.scorer(self._inputs.scaled(batch))
+            unfamiliar = safeguards.unfamiliar(outputs.traits).tolist()
         if safeguards.reference:
-            counts += count_below(safeguards.reference.edges, views_of(logits, traits))
-        return logits[:, QUESTION].cpu().numpy(), unfamiliar
+            counts += count_below(safeguards.reference.edges, views_of(outputs))
+        return outputs.logits[:, QUESTION].cpu().numpy(), unfamiliar
 
 
 def is_certified(band: Band, batch: int, unfamiliar: bool) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from upath import UPath
 
 from pnpscale.engine.failures import explained
+from pnpscale.engine.folds import FoldTrainer, join_folds
 from pnpscale.engine.pretraining import Pretrainer
 from pnpscale.engine.trainer import Trainer
 from pnpscale.run.job import Job
@@ -23,8 +24,13 @@ def train(
     job: Job, stop_requested: Callable[[], bool] = lambda: False, report: Report = lambda *_: None
 ) -> None:
     """Once `stop_requested` is true on any rank, all write a checkpoint and return."""
+    if job.folds:
+        if train_folds(job.folds, stop_requested):
+            join_folds(job)
+        return
     gc.freeze()  # DeepSpeed collects garbage at each rebuild, and would walk all that the imports made
-    kind, reported = Trainer if job.task.labelled else Pretrainer, time.monotonic()
+    kind = Pretrainer if not job.task.labelled else Trainer if job.fold is None else FoldTrainer
+    reported = time.monotonic()
     with explained(job), full_precision(), contextlib.closing(kind(job, stop_requested)) as run:
         try:
             while not (run.done or run.stopping):
@@ -44,3 +50,11 @@ def train(
         if run.done:
             run.finish()
         run.engine.close()
+
+
+def train_folds(folds: list[Job], stop_requested: Callable[[], bool]) -> bool:
+    """One after another. Returns whether all are finished."""
+    for fold in folds:
+        if not ranks.gather(fold.finished or stop_requested())[0]:
+            train(fold, stop_requested)
+    return ranks.gather(all(fold.finished for fold in folds))[0]

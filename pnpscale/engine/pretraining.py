@@ -1,6 +1,7 @@
 """The parts of a run that differ without labels: how it is validated, and how it ends."""
 
 import dataclasses
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 from pnpscale.decode.labels import LABEL_NAMES, Label
 from pnpscale.engine.feed import batches
-from pnpscale.engine.results import held_out, save_model, summary_of
+from pnpscale.engine.results import held_out, save_model, summary_of, whole_weights
 from pnpscale.engine.trainer import Trainer
 from pnpscale.evaluation.geometry import feature_map
 from pnpscale.evaluation.monitor import GuardState, Monitor
@@ -49,8 +50,8 @@ class Pretrainer(Trainer):
                 "The features collapsed at once. Try a lower train.learning_rate or more ssl.repulsion."
             )
         self._rebuild(self.saver.load(self._best["step"]), torch.float32)
-        save_model(job, self.engine, None)
-        summary = summary_of(job, self.engine, self.totals) | dataclasses.asdict(monitor.state)
+        save_model(job, self.engine.model, partial(whole_weights, self.engine), self.engine.step, None)
+        summary = summary_of(job, self.engine.model, self.totals) | dataclasses.asdict(monitor.state)
         summary |= {
             "steps": steps,
             "best_step": self.engine.step,

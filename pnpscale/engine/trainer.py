@@ -14,7 +14,7 @@ import torch
 from pnpscale.engine import checkpoints
 from pnpscale.engine.feed import batches, starting_snapshot
 from pnpscale.engine.hardware import choose_dtype, memory_check
-from pnpscale.engine.results import Totals, held_out, write_results
+from pnpscale.engine.results import Totals, held_out, whole_weights, write_results
 from pnpscale.engine.tracking import Tracker
 from pnpscale.engine.zero import Engine
 from pnpscale.evaluation.held_out import HeldOut
@@ -37,6 +37,7 @@ class Trainer:
         resumed = checkpoints.latest(job.folder / "checkpoints")
         snapshot, state, faults = resumed or (starting_snapshot(job), {}, [])
         dtype = choose_dtype(job.config.precision, ranks.device())
+        job.encoding.start(ranks.device(), dtype)
         self.totals = Totals(**state.get("totals", {}))
         self.manager = GateManager(
             job.config.sen, GateState(**state.get("gates", {})), job.config.seed, memory_check(job, dtype)
@@ -167,7 +168,11 @@ class Trainer:
         self._count_time()
         if self.engine.dtype != torch.float32:  # the band must fit the scores that predict will give
             self._rebuild(checkpoints.spread(self.engine.snapshot()), torch.float32)
-        self.tracker.conclude(write_results(self.job, self.engine, self.totals, self._census))
+        self.tracker.conclude(
+            write_results(
+                self.job, self.engine.model, partial(whole_weights, self.engine), self.totals, self._census
+            )
+        )
 
     def _validation(self, state: dict[str, Any]) -> HeldOut | Monitor:
         return held_out(self.job, "val")

@@ -42,6 +42,7 @@ class HeldOut:
         self.splits, self._readers, self.task = list(readers), list(readers.values()), task
         self._batch_size, self._trained_in = batch_size, trained_in
         self.inputs = inputs
+        self.folds: np.ndarray | None = None  # for each case, the ensemble's model that has not seen it
         index = np.concatenate([reader.index[["label", "group"]] for reader in self._readers])
         self.labels, self.groups = index["label"], index["group"]
 
@@ -92,11 +93,11 @@ class HeldOut:
         below_edges = np.zeros(reference.edges.shape if reference else 1, np.int64)
 
         def inspected() -> Answers:
-            for places, (logits, _, traits), labels in self.outputs(model, samples, change):
-                strange[places] = safeguards.unfamiliar(traits)[: len(places)].float()
+            for places, own, labels in self.outputs(model, samples, change):
+                strange[places] = safeguards.unfamiliar(own.traits)[: len(places)].float()
                 if reference:
-                    below_edges[:] += count_below(reference.edges, views_of(logits, traits)[: len(places)])
-                yield places, logits[:, QUESTION], labels
+                    below_edges[:] += count_below(reference.edges, views_of(own)[: len(places)])
+                yield places, own.logits[:, QUESTION], labels
 
         def counted() -> Answers:
             for places, logits, labels in self._as_written(inspected(), samples):
@@ -124,10 +125,7 @@ class HeldOut:
         """The views, labels and groups of some cases of each class."""
         by_label = [self.spaced(REFERENCE_CASES, among=self.labels == label) for label in Label]
         samples = np.sort(np.concatenate(by_label))
-        own = [
-            (places, views_of(logits, traits)[: len(places)])
-            for places, (logits, _, traits), _ in self.outputs(model, samples)
-        ]
+        own = [(places, views_of(each)[: len(places)]) for places, each, _ in self.outputs(model, samples)]
         places, views = map(np.concatenate, zip(*itertools.chain(*ranks.gather(own)), strict=True))
         return views[places.argsort()], self.labels[samples], self.groups[samples]
 
@@ -155,6 +153,7 @@ class HeldOut:
         self, model: Operator, most: int, lambda_bg: float, foreground: Band | None = None
     ) -> dict[str, Utilities]:
         """Given a band, the foreground is what it leaves undecided."""
+        model = model.members[0]
         scorer = self.task.scorer(model, self.inputs)
 
         def batches() -> Iterator[Batch]:
@@ -188,11 +187,9 @@ class HeldOut:
         """This rank's places in `samples`, with their outputs and labels."""
         scorer = self.task.scorer(model, self.inputs)
         for places, batch in self._batches(model, samples):
-            yield (
-                places,
-                scorer(change(batch, samples[places]) if change and len(places) else batch),
-                batch["labels"],
-            )
+            if change and len(places):  # what is cached for these cases no longer holds
+                batch = change({name: batch[name] for name in batch if name != "cases"}, samples[places])
+            yield places, scorer(batch), batch["labels"]
 
     def _as_written(self, outputs: Answers, samples: np.ndarray) -> Answers:
         firsts = np.cumsum([0, *map(len, self._readers)])
@@ -222,6 +219,10 @@ class HeldOut:
                 ranks=ranks.count(),
                 device=model.device,
             ):
+                if self.folds is not None:
+                    batch["folds"] = torch.from_numpy(
+                        np.resize(self.folds[numbers + first], len(batch["labels"]))
+                    ).to(model.device)
                 yield samples.searchsorted(numbers + first), self.inputs.scaled(batch)
             first += len(reader)
 

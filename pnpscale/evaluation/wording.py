@@ -44,9 +44,10 @@ def guarantee(band: Band) -> str:
     if not band.certified:
         return "NOT certified: " + ("this is a fixed band." if band.rule == "fixed" else _shortfall(band))
     negatives, positives = ("all", "all") if band.rule == "joint" else ("not-P", "P")
+    how = f"Cross-certified over {band.folds} folds, with approximately" if band.folds else "Certified with"
     noun = "pixels" if band.unit == "pixels" else "cases"
     return (
-        f"Certified with {100 * (1 - band.delta):g}% confidence, for cases like the calibration cases: "
+        f"{how} {100 * (1 - band.delta):g}% confidence, for cases like the calibration cases: "
         f"at most {100 * band.limits[0]:g}% of {negatives} {noun} are wrongly called P, "
         f"and at most {100 * band.limits[1]:g}% of {positives} {noun} are wrongly called not-P"
         f"{UNITS[band.unit]}."

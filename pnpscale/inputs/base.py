@@ -3,10 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from pnpscale.config.train import AugmentConfig, TrainConfig
 from pnpscale.data.batches import Batch, Draws
@@ -35,6 +37,8 @@ class Input(Decoder):
     token_width: int  # the default
     cost: int  # of one case in a batch, in pixels
     loads_in_threads = False  # since that releases the GIL
+    most_changed = 10**9  # cases on which a report can afford to try a change
+    module: nn.Module | None = None  # a frozen network that it runs, which is saved with the model
     trait_names: list[str]  # of its ranged traits
     other_traits: str  # what the rest is called
 
@@ -73,6 +77,19 @@ class Input(Decoder):
         """For a training split of so many `cases`. It includes what `scaled` does."""
 
     def scaled(self, batch: Batch) -> Batch:
+        return batch
+
+    def use(
+        self,
+        weights: dict[str, Tensor],
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        cache: Path | None = None,
+    ) -> None:
+        """Build its `module`, if it has one."""
+
+    def encoded(self, batch: Batch, piece: int) -> Batch:
+        """With what its `module` makes of one of the pieces of a scaled batch."""
         return batch
 
     def normalised(self, batch: Batch) -> Batch:

@@ -12,6 +12,7 @@ from pnpscale.config.train import AugmentConfig
 from pnpscale.data.batches import Batch, Draws
 from pnpscale.data.dataset import Preprocessing
 from pnpscale.inputs.base import Change, Input
+from pnpscale.inputs.encoded import EncodedImages, FeatureTokenizer
 from pnpscale.inputs.images import Images, ImageTokenizer
 from pnpscale.inputs.rows import Rows, RowTokenizer
 from pnpscale.model.architecture import Backbone, Tokenizer
@@ -20,7 +21,11 @@ from pnpscale.model.architecture import Backbone, Tokenizer
 class Inputs(list[Input]):
     def __init__(self, preprocessing: Preprocessing) -> None:
         self.preprocessing = preprocessing
-        self += [Images(preprocessing)] if preprocessing.channels else []
+        self += (
+            [(EncodedImages if preprocessing.encoder else Images)(preprocessing)]
+            if preprocessing.channels
+            else []
+        )
         self += [Rows(preprocessing.rows)] if preprocessing.rows else []
         self.layout = [array for each in self for array in each.layout]
         self.modalities = [name for each in self for name in each.modalities]
@@ -49,6 +54,11 @@ class Inputs(list[Input]):
     def scaled(self, batch: Batch) -> Batch:
         for each in self:
             batch = each.scaled(batch)
+        return batch
+
+    def encoded(self, batch: Batch, piece: int) -> Batch:
+        for each in self:
+            batch = each.encoded(batch, piece)
         return batch
 
     def normalised(self, batch: Batch, dtype: torch.dtype) -> Batch:
@@ -91,8 +101,8 @@ def tokenizers_from_json(saved: dict[str, Any]) -> dict[str, Tokenizer]:
     if (images := kinds.get("images")) and (network := images["backbone"]):
         grids = {"grids": [[side] * 2 for side in network.pop("sides")]} if "sides" in network else {}
         images["backbone"] = Backbone(**network | grids)
-    return {
-        kind: {"images": ImageTokenizer, "rows": RowTokenizer}[kind](**own)
-        for kind, own in kinds.items()
-        if own
+    types = {
+        "images": FeatureTokenizer if images and "grid" in images else ImageTokenizer,
+        "rows": RowTokenizer,
     }
+    return {kind: types[kind](**own) for kind, own in kinds.items() if own}

@@ -1,9 +1,8 @@
-"""A pretrained timm network as the tokenizer. Only `pretrained_weights` may reach the network."""
+"""A pretrained timm network as the tokenizer. Only `loaded` may reach the network."""
 
 import tempfile
-from collections.abc import Sequence
-from functools import cache
-from types import ModuleType
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -27,15 +26,17 @@ def describe(name: str, shape: tuple[int, ...], channels: int) -> Backbone:
     grids, widths = [list(each.shape[1:-1]) for each in maps], [each.shape[-1] for each in maps]
     mean, std = (
         list(values) if len(values) == channels else [sum(values) / len(values)] * channels
-        for values in (_settings(name).mean, _settings(name).std)
+        for values in (settings_of(name).mean, settings_of(name).std)
     )
     parameters = sum(map(torch.numel, network.parameters()))
     return Backbone(name, grids, widths, mean, std, parameters, counter.get_total_flops())
 
 
 def build(name: str, shape: Sequence[int], channels: int, **loading: Any) -> nn.Module:
-    fixed = {"img_size": tuple(shape)} if _settings(name).fixed_input_size else {}
-    network = _timm().create_model(name, features_only=True, in_chans=channels, **fixed, **loading)
+    fixed: dict[str, Any] = {"img_size": tuple(shape)} if settings_of(name).fixed_input_size else {}
+    import timm  # slow to import
+
+    network: Any = timm.create_model(name, features_only=True, in_chans=channels, **fixed, **loading)
     # As parameters that never learn, BatchNorm's statistics travel in snapshots like all else.
     for module in network.modules():
         for key, buffer in list(module.named_buffers(recurse=False)):
@@ -58,35 +59,32 @@ def feature_maps(network: nn.Module, images: Tensor) -> list[Tensor]:
 
 def pretrained_weights(name: str, shape: Shape, channels: int, file: str | None) -> dict[str, Tensor]:
     """From the file, or else from the Hugging Face hub or its cache."""
-    with tempfile.NamedTemporaryFile(suffix=locate(file).suffix if file else "") as copy:
-        if file:
-            copy.write(locate(file).read_bytes())
-            copy.flush()
-        try:
-            overlay = {"file": copy.name} if file else None
-            network = build(name, shape, channels, pretrained=True, pretrained_cfg_overlay=overlay)
-        except Exception as error:  # the hub's, the unpickler's and safetensors' errors share no class
-            cause = str(error).strip().partition("\n")[0]
-            advice = "Is it that network's file?" if file else "Offline, give model.backbone_file=."
-            raise UserError(f"The weights of {name} cannot be loaded ({cause}). {advice}") from None
+    network = loaded(name, file, partial(build, name, shape, channels))
     return {
         f"backbone.{key}": value.detach().float().contiguous() for key, value in network.named_parameters()
     }
 
 
-def _settings(name: str) -> Any:
-    timm = _timm()
+def loaded(name: str, file: str | None, create: Callable[..., nn.Module]) -> nn.Module:
+    """`create` takes timm's keywords."""
+    with tempfile.NamedTemporaryFile(suffix=locate(file).suffix if file else "") as copy:
+        if file:
+            copy.write(locate(file).read_bytes())
+            copy.flush()
+        try:
+            return create(pretrained=True, pretrained_cfg_overlay={"file": copy.name} if file else None)
+        except Exception as error:  # the hub's, the unpickler's and safetensors' errors share no class
+            cause = str(error).strip().partition("\n")[0]
+            advice = "Is it that network's file?" if file else "Offline, give model.backbone_file=."
+            raise UserError(f"The weights of {name} cannot be loaded ({cause}). {advice}") from None
+
+
+def settings_of(name: str) -> Any:
+    import timm
+
     if not timm.is_model(name):
         raise UserError(
             f"model.backbone={name} is not the name of a timm network, such as resnet18.a1_in1k. "
             "A file of its weights goes in model.backbone_file."
         )
     return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
-
-
-def _timm() -> ModuleType:
-    try:
-        import timm
-    except ImportError:
-        raise UserError("A pretrained backbone needs the timm extra: pip install timm") from None
-    return timm

@@ -1,7 +1,7 @@
 """f = h ∘ POOL ∘ (ATT ∘ GMLP)^K ∘ T, where the inputs give T and the task gives h."""
 
 import zlib
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ class Outputs(NamedTuple):
     logits: Tensor  # as `Head` gives them
     features: Tensor  # the pooled tokens
     traits: Tensor  # what familiarity is judged by; empty unless asked for
+    peaks: Tensor  # for the test of a shift: each case's highest logit, by a single operator
 
 
 class Operator(nn.Module):
@@ -56,7 +57,12 @@ class Operator(nn.Module):
         if with_traits:  # stored models rely on this order
             kinds = zip(*(each.traits(batch, maps) for each in tokenizers), strict=True)
             traits = torch.cat([trait.float() for kind in kinds for own in kind for trait in own], 1)
-        return Outputs(self.architecture.task(self, tokens, pooled, maps), pooled, traits)
+        logits = self.architecture.task(self, tokens, pooled, maps)
+        return Outputs(logits, pooled, traits, logits.detach().flatten(1).amax(1) if with_traits else traits)
+
+    @property
+    def members(self) -> list["Operator"]:
+        return [self]
 
     @property
     def device(self) -> torch.device:
@@ -76,6 +82,35 @@ class Operator(nn.Module):
                     else unit(x, present)
                 )
         return x
+
+
+class Ensemble(Operator):
+    """The mean logit of the folds' models. A batch's `folds` ask for one model's, case by case."""
+
+    def __init__(self, members: list[Operator]) -> None:
+        nn.Module.__init__(self)
+        self.architecture, self.recompute = members[0].architecture, False
+        self.each = nn.ModuleList(members)
+
+    def forward(self, batch: Batch, with_traits: bool = False) -> Outputs:
+        first, *others = self.members
+        own = first(batch, with_traits)
+        logits = torch.stack([own.logits, *(member(batch).logits for member in others)])
+        cases = torch.arange(logits.shape[1], device=logits.device)
+        # The band's reference holds single models' scores, so the test takes one at random for each case.
+        chosen = (
+            batch["folds"]
+            if "folds" in batch
+            else (logits.flatten(2)[0, :, 0].abs() * 997).long() % len(logits)
+        )
+        single = logits[chosen, cases]
+        return own._replace(
+            logits=single if "folds" in batch else logits.mean(0), peaks=single.flatten(1).amax(1)
+        )
+
+    @property
+    def members(self) -> list[Operator]:
+        return cast(list[Operator], list(self.each))
 
 
 def _pooled(tokens: Tensor, present: list[Tensor]) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from pnpscale.band import Band
 from pnpscale.band.shift import Reference
 from pnpscale.model.familiarity import Familiarity
+from pnpscale.model.operator import Outputs
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,6 @@ class Safeguards:
         return (self.familiarity.strangeness(traits) if self.familiarity else traits[:, 0] * 0) > 1
 
 
-def views_of(logits: Tensor, traits: Tensor) -> np.ndarray:
+def views_of(outputs: Outputs) -> np.ndarray:
     """For the test of a shift. A mask is represented by its most likely pixel."""
-    return torch.column_stack([logits.reshape(len(logits), -1).amax(1), traits]).cpu().numpy()
+    return torch.column_stack([outputs.peaks, outputs.traits]).cpu().numpy()

@@ -21,6 +21,8 @@ class GatedUnit(nn.Module):
     # The axis of each tensor along which groups lie side by side. This is all that an edit needs to know.
     group_axes: ClassVar[dict[str, int]] = {"weight": 0, "bias": 0, "gate": 0, "output": 1}
 
+    epsilon = 1e-5  # of the norm
+
     def __init__(self, layer: Layer, groups: int) -> None:
         super().__init__()
         self.layer, self.groups = layer, groups
@@ -35,7 +37,9 @@ class GatedUnit(nn.Module):
         return hidden, self.layer.inputs
 
     def expand(self, x: Tensor, present: Present) -> Tensor:
-        return functional.linear(functional.layer_norm(x, x.shape[-1:]), self.weight, self.bias)
+        return functional.linear(
+            functional.layer_norm(x, x.shape[-1:], eps=self.epsilon), self.weight, self.bias
+        )
 
     def activate(self, expanded: Tensor) -> Tensor:
         return functional.silu(expanded)
@@ -85,15 +89,17 @@ class ConvolutionUnit(GatedUnit):
 class AttentionUnit(GatedUnit):
     """A group is a head. `weight` holds each head's query, key and value rows together."""
 
+    fused = False
+
     def weight_shape(self, hidden: int) -> tuple[int, ...]:
         return 3 * hidden, self.layer.inputs
 
     def expand(self, x: Tensor, present: Present) -> Tensor:
-        projected = functional.linear(functional.layer_norm(x, x.shape[-1:]), self.weight)
+        projected = functional.linear(functional.layer_norm(x, x.shape[-1:], eps=self.epsilon), self.weight)
         query, key, value = projected.unflatten(-1, (self.groups, 3, -1)).permute(3, 0, 2, 1, 4)
         query = query + self.bias.view(self.groups, 1, -1)
         mask = None if present is None else (~present)[:, None, None].to(x.dtype) * HIDDEN
-        if x.is_cuda:
+        if x.is_cuda or self.fused:
             mixed = functional.scaled_dot_product_attention(query, key, value, mask)
         else:  # the fused CPU kernel has a slow backward pass in bf16, and FlopCounterMode does not count it
             scores = query @ key.mT * self.layer.group_size**-0.5

@@ -75,7 +75,7 @@ def find_duplicates(
         pictures, sketches, _DUPLICATE[1:] if crowded > 0.5 else _DUPLICATE, _near_edges, _TREES
     )
     turned, _ = _uncrowded_sets(
-        pictures, _in_parts(_turning_sketch, pictures), _TURNED, _turned_edges, _TREES // 3
+        pictures, _in_parts(_turning_sketch, pictures), _TURNED[crowded > 0.5 :], _turned_edges, _TREES // 3
     )
     return joined([duplicates, turned])[copies], similar[copies]
 

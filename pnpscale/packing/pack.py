@@ -114,7 +114,7 @@ def _read(
         found = findings.settle_problems(found, config.skip_bad)
         pictured = [item for item in found if item.image is not None]
         deep = {item: own for item in pictured if (own := scan.facts[item].brightness)}
-        scale = decide_scale(list(deep.values()), config.intensity, findings)
+        scale = decide_scale(list(deep.values()), len(pictured) - len(deep), config.intensity, findings)
         for item, pixels in zip(
             deep, mapper(partial(load_scaled, scale, shape), list(deep), "Scaling"), strict=True
         ):

@@ -25,7 +25,8 @@ class Brightness:
     depth: Range | None
 
 
-def decide_scale(images: list[Brightness], given: list[str], findings: Findings) -> Scale | None:
+def decide_scale(images: list[Brightness], others: int, given: list[str], findings: Findings) -> Scale | None:
+    """`others` is how many images need no scale."""
     if given == ["each"] or not (images or given):
         return None
     if given:
@@ -42,6 +43,11 @@ def decide_scale(images: list[Brightness], given: list[str], findings: Findings)
         return Scale(black, white, by_depth=True)
     levels = np.array([255 * (each.high - each.low) / (scale.white - scale.black) for each in images])
     if not windows and ((levels > 0) & (levels < 4)).mean() > 0.1:
+        if others > len(images):  # a collection from many sources, with no scale in common
+            findings.warn(
+                f"{len(images)} images of more than 8 bits differ in depth, and each goes by its own."
+            )
+            return None
         raise UserError(
             f"The images' values reach {scale.white:g}, but many span less than a sixtieth of that, "
             "so they seem "

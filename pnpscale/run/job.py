@@ -1,5 +1,6 @@
 """A config made ready to run: data opened, defaults filled in, and mistakes found before Ray starts."""
 
+import copy
 import dataclasses
 import math
 import zlib
@@ -13,11 +14,14 @@ from upath import UPath
 from pnpscale.config.paths import new_run_dir
 from pnpscale.config.train import KINDS, TrainConfig
 from pnpscale.data.dataset import Dataset
+from pnpscale.data.folds import Fold, fold_of_each
 from pnpscale.data.phantoms import pack_phantoms
 from pnpscale.data.reader import check_shards
 from pnpscale.data.subset import Subset
 from pnpscale.model.architecture import Architecture
 from pnpscale.model.memory import memory_per_rank
+from pnpscale.run.defaults import fill_defaults
+from pnpscale.run.encoding import Encoding
 from pnpscale.run.recipe import Recipe, recipe_for
 from pnpscale.run.saved_settings import claim_folder, earlier_settings, has_results
 from pnpscale.run.start import StartingModel
@@ -44,6 +48,8 @@ class Job:
     started: float  # when the command began, as time.time()
     left_out: dict[str, np.ndarray]  # by split, the samples that the model in `init` has met
 
+    fold: int | None = None  # if it is one of another job's
+
     @cached_property
     def start(self) -> StartingModel:
         return StartingModel(self.config, self.dataset)
@@ -63,6 +69,29 @@ class Job:
         return self.dataset.splits["train"].labels
 
     @property
+    def encoding(self) -> Encoding:
+        return Encoding(
+            self.config,
+            self.dataset,
+            self.start.inputs,
+            locate(self.config.run.cache or self.folder / ".cache"),
+        )
+
+    @cached_property
+    def folds(self) -> list["Job"]:
+        """Empty unless it trains an ensemble."""
+        count, seed, jobs = self.config.folds or 1, self.config.seed, []
+        held_out = fold_of_each(self.dataset, count, seed) if count > 1 else np.zeros(0)
+        for fold in range(count) if count > 1 else ():
+            config = copy.deepcopy(self.config)
+            config.folds, config.seed, config.run.cache = 1, count * seed + fold, str(self.encoding.folder)
+            config.wandb.group = config.wandb.group or self.folder.name
+            dataset, folder = Fold.of(self.dataset, held_out != fold), self.folder / "folds" / str(fold)
+            jobs.append(dataclasses.replace(self, config=config, dataset=dataset, folder=folder, fold=fold))
+            vars(jobs[-1])["start"] = self.start  # so they share one encoder
+        return jobs
+
+    @property
     def finished(self) -> bool:
         return (self.folder / "summary.json").exists()
 
@@ -74,11 +103,14 @@ class Job:
         """`config` with what this job has filled in."""
         record: dict[str, Any] = dataclasses.asdict(config) | {"task": self.task.name}
         record["data"]["fingerprint"] = self.dataset.fingerprint
-        if (
-            rows := self.start.inputs.preprocessing.rows
-        ):  # the same cells may be packed as other kinds or lengths
+        # The same cells may be packed as other kinds or lengths.
+        if rows := self.start.inputs.preprocessing.rows:
             record["data"]["fingerprint"] += f"-{zlib.crc32(repr(rows).encode()):08x}"
-        record["band"]["epsilon"] = self.config.band.epsilon
+        record["band"]["epsilon"], record["folds"] = self.config.band.epsilon, self.config.folds
+        record["model"]["backbone"], record["data"]["crop"] = (
+            self.config.model.backbone,
+            self.config.data.crop,
+        )
         record["model"]["token_width"] = self.architecture.token_width
         defaults = [key for key in RECIPE_KEYS if record["train"][key] is None]
         record["train"] |= dataclasses.asdict(self.recipe) | {"defaults": defaults}
@@ -129,6 +161,8 @@ def prepare(config: TrainConfig, started: float, folder: UPath | None = None) ->
     record = job.record(config)
     record["sen"]["interval"] = job.interval
     claim_folder(path, record)
+    if not (job.finished or config.run.dry):
+        job.encoding.prepare()
     return job
 
 
@@ -149,10 +183,11 @@ def checked_job(config: TrainConfig, record: UPath, started: float) -> Job:
     folder = record.parent
     # Workers run in another directory.
     config.init = config.init and str(locate(config.init))
+    config.run.cache = config.run.cache and str(locate(config.run.cache))
     config.model.backbone_file = config.model.backbone_file and str(locate(config.model.backbone_file))
     dataset = Dataset.open(config.data.path) if config.data.path else _phantoms(folder / "phantoms")
     earlier = earlier_settings(record) if has_results(folder) else {}
-    config.band.epsilon = config.band.epsilon or earlier.get("band.epsilon")
+    fill_defaults(config, dataset, earlier)
     start = StartingModel(config, dataset)
     start.task.check(config, dataset)
     recipe = recipe_for(_with_defaults_kept(config, earlier), dataset, start.architecture)
@@ -206,9 +241,13 @@ def _check_settings(job: Job) -> None:
         raise UserError(f"train.batch_size={job.batch_size} must be at least workers × train.accumulation.")
     if unknown := set(config.sen.k_max_by_kind) - set(KINDS):
         raise UserError(f"sen.k_max_by_kind has no kind '{min(unknown)}'. The kinds are {', '.join(KINDS)}.")
-    if config.freeze and not (config.init or config.model.backbone):
+    if job.folds and job.left_out:
+        raise UserError("folds= cannot follow init= from a model that has learned labels. Set folds=1.")
+    for fold in job.folds:
+        job.task.check(config, fold.dataset)
+    if config.freeze and not (config.init or config.model.backbone != "none"):
         raise UserError("freeze=true needs weights to keep: give init= or model.backbone=.")
-    if config.model.backbone_file and not config.model.backbone:
+    if config.model.backbone_file and config.model.backbone == "none":
         raise UserError("model.backbone_file needs the network's name, as in model.backbone=resnet18.")
     start = job.architecture
     if not config.init and not (job.folder / "checkpoints").exists():

@@ -31,23 +31,25 @@ class Display:
             refresh_per_second=2,
             disable=not self._console.is_terminal,
         )
-        self._task = self._bar.add_task("starting workers", total=job.steps)
-        self._metrics, self._edits = (
-            Follower(job.folder / "metrics.jsonl"),
-            Follower(job.folder / "edits.jsonl"),
-        )
+        runs = job.folds or [job]
+        self._task = self._bar.add_task("starting workers", total=job.steps * len(runs))
+        self._metrics = [Follower(run.folder / "metrics.jsonl") for run in runs]
+        self._edits, self._steps = Follower(job.folder / "edits.jsonl"), [0] * len(runs)
         self._latest: dict[str, Any] = {}
         self._lines = self._edited_at = 0
         self._polled = 0.0
-        self.records = 0  # how many lines of metrics have been read
-        self.furthest = 0  # the highest step among them
+        self.furthest = 0  # the most steps seen, over all folds
 
     def __enter__(self) -> Self:
         job = self._job
+        folds = f"{len(job.folds)} folds, each of " if job.folds else ""
         self._console.print(
             f"{job.task.activity} on {job.dataset.splits['train'].samples:,} samples: "
-            f"{job.steps:,} steps of {job.batch_size}, in {job.folder}"
+            f"{folds}{job.steps:,} steps of {job.batch_size}, "
+            f"in {job.folder}"
         )
+        if encoder := job.start.inputs.preprocessing.encoder:
+            self.say(f"Images pass through the frozen {encoder['name']}. The first steps are the slowest.")
         for line in start_lines(job.start.parts):
             self.say(line)
         self._notices = {_notice(record) for record in Follower(job.folder / "metrics.jsonl").new_records()}
@@ -73,14 +75,17 @@ class Display:
         self._polled = time.monotonic()
 
     def _show_metrics(self) -> None:
-        for record in self._metrics.new_records():
+        for run, record in [
+            (run, record) for run, own in enumerate(self._metrics) for record in own.new_records()
+        ]:
             self._latest |= record
-            self.records, self.furthest = self.records + 1, max(self.furthest, record["step"])
+            self._steps[run] = record["step"]
+            self.furthest = max(self.furthest, sum(self._steps))
             if "notice" in record and _notice(record) not in self._notices:
                 self._notices.add(_notice(record))
                 self.say(f"step {record['step']:>6}  {record['notice']}")
         if self._latest:
-            step = self._latest["step"]
+            step = sum(self._steps)
             shown = (
                 name
                 for name in ("loss", "val_loss", "val_auc", "val_dice", "val_probe_auc", "val_effective_rank")
@@ -88,7 +93,10 @@ class Display:
             )
             text = "  ".join(f"{name.replace('_', ' ')} {self._latest[name]:.3f}" for name in shown)
             self._bar.update(self._task, completed=step, description=text)
-            if self._bar.disable and (lines := step * PLAIN_LINES // self._job.steps) > self._lines:
+            if (
+                self._bar.disable
+                and (lines := step * PLAIN_LINES // (self._job.steps * len(self._steps))) > self._lines
+            ):
                 self._lines = lines
                 self._console.print(f"step {step:>6}  {text}")
 

@@ -40,11 +40,15 @@ def earlier_settings(path: UPath) -> dict[str, Any]:
         record = {}
     if "data.fingerprint" not in record:
         raise UserError(f"{path} was not written by pnpscale. Choose another run.dir.")
-    return record
+    # Releases before 0.5 had neither a default backbone nor folds.
+    return record | {
+        "model.backbone": record.get("model.backbone") or "none",
+        "folds": record.get("folds") or 1,
+    }
 
 
 def has_results(folder: UPath) -> bool:
-    return any((folder / name).exists() for name in ("checkpoints", "model", "trials"))
+    return any((folder / name).exists() for name in ("checkpoints", "model", "trials", "folds"))
 
 
 def claim_folder(path: UPath, record: dict[str, Any]) -> None:

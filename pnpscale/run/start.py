@@ -13,6 +13,8 @@ from pnpscale.deploy.description import Description, read_description, read_know
 from pnpscale.deploy.known_cases import TRAINED, KnownCases, known_among
 from pnpscale.inputs.combined import Inputs
 from pnpscale.model.architecture import Architecture
+from pnpscale.run.defaults import FROZEN
+from pnpscale.run.encoding import encoder_plan
 from pnpscale.sen.budget import starting_architecture
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import locate
@@ -50,6 +52,7 @@ class StartingModel:
     @cached_property
     def inputs(self) -> Inputs:
         own, origin = self.dataset.preprocessing, self.origin.preprocessing if self.origin else None
+        own = dataclasses.replace(own, encoder=encoder_plan(self.config, self.dataset, self.origin))
         for each in Inputs(own):
             own = each.for_model(own, origin, each.tokenizer(self.config, self._model_config().backbone))
         return Inputs(own)
@@ -121,7 +124,9 @@ class StartingModel:
         task = TASKS[self.config.task or self.dataset.task].configured(self.config, tokenizers)
         width = model.token_width or max(each.token_width for each in self.inputs)
         empty = Architecture(task, tokenizers, model.stem_width, width, model.depth)
-        if model.backbone and not (empty.backbone or self.origin):
+        if self.config.model.backbone not in (None, "none") and not (
+            self.dataset.preprocessing.channels or self.origin
+        ):
             raise UserError(f"model.backbone is for images, and {self.dataset.root} has none.")
         return empty
 
@@ -129,6 +134,7 @@ class StartingModel:
         """An earlier run decides the widths and the backbone."""
         # With a hub's prefix, timm would go online even to build the network.
         name = self.config.model.backbone
+        name = None if not name or name == "none" or name.startswith(FROZEN) else name
         own = dataclasses.replace(
             self.config.model, backbone=name and name.removeprefix("hf-hub:").removeprefix("timm/")
         )

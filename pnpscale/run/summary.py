@@ -31,7 +31,8 @@ def summary_text(job: Job) -> str:
 
             write_run_report(job.folder)
         parts["Report"] = [str(job.folder / "report.html")]
-    return f"\nTrained {summary['steps']:,} steps in {summary['train_seconds']:.0f} s.\n{labelled(parts)}"
+    steps = summary["steps"] * summary.get("folds", 1)
+    return f"\nTrained {steps:,} steps in {summary['train_seconds']:.0f} s.\n{labelled(parts)}"
 
 
 def _results(job: Job, summary: dict[str, Any]) -> dict[str, list[str]]:
@@ -43,6 +44,7 @@ def _results(job: Job, summary: dict[str, Any]) -> dict[str, list[str]]:
     band = Band(**summary["band"])
     return {
         "Band": [thresholds(band), guarantee(band), *_looser(summary, band)],
+        "Folds": metric_lines(summary["out_of_fold"])[:1] if "out_of_fold" in summary else [],
         "Test": metric_lines(summary["test"]) if summary["test"] else ["the data has no test split"],
         "Audit": [*summary.get("audit", ()), left_out_text(summary.get("left_out", {}))],
     }

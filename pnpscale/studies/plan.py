@@ -25,7 +25,7 @@ def baseline(config: StudyConfig, folder: UPath | None = None) -> Job:
     if config.study.kind == "search":
         space_of(config.study)
     folder = folder or run_folder(config, RECORD)
-    own = changed(config, {"run.dir": str(folder)})
+    own = changed(config, {"run.dir": str(folder), "folds": config.folds or 1})
     if config.study.planted:
         if config.data.path:
             raise UserError("A planted study generates its data. Leave out data.path.")
@@ -63,4 +63,5 @@ def planned(config: StudyConfig, base: Job, resource: str) -> tuple[Claim | Sear
     if not config.run.dry:
         record = base.record(config)
         claim_folder(base.folder / RECORD, record)
+        base.encoding.prepare()
     return kind(base, config.study), text

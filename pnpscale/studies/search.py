@@ -86,7 +86,9 @@ class Search:
             if not frontier or trial.val_error < frontier[-1].val_error:
                 frontier.append(trial)
         best = min(finished, key=lambda trial: self.score(trial.validations[-1]))
-        config = changed(self.base.config, {**self.base.recipe.as_keys(), **best.changes, "run.dir": None})
+        config = changed(
+            self.base.config, {**self.base.recipe.as_keys(), **best.changes, "run.dir": None, "folds": None}
+        )
         defaults = {key: value for key, _, value in leaves(TrainConfig())}
         own = {key: value for key, _, value in leaves(config) if value != defaults[key]}
         write_whole(self.base.folder / "best.yaml", yaml.safe_dump(own, sort_keys=False).encode())

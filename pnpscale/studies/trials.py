@@ -57,6 +57,7 @@ class Trial:
             "run.dir": str(self.folder),
             "run.report": False,
         }
+        own["run.cache"] = str(self.base.encoding.folder)
         own["wandb.group"] = self.base.config.wandb.group or self.base.folder.name
         return changed(self.base.config, own | dict(self.changes))
 

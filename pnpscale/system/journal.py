@@ -1,5 +1,6 @@
 """The JSON-lines files of a run: written by rank 0, followed by the progress display."""
 
+import errno
 import json
 import time
 from collections.abc import Callable
@@ -52,7 +53,14 @@ class Follower:
     def new_records(self) -> list[dict[str, Any]]:
         """What was added since the last call; or all records, if a resume has cut the file back."""
         size = self._path.stat().st_size if self._path.exists() else 0
-        content = self._path.fs.cat_file(self._path.path, start=self._start) if size > self._start else b""
+        try:
+            content = (
+                self._path.fs.cat_file(self._path.path, start=self._start) if size > self._start else b""
+            )
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # as S3 answers if the file has just been cut back
+                raise
+            content = b""
         if not content.startswith(self._last_line):
             self._start, self._last_line = 0, b""
             return self.new_records()

@@ -41,6 +41,7 @@ class Task(Head):
     questions: int = 1
 
     labelled: ClassVar = True  # it ends with a certified band, and otherwise with features to start from
+    pixels: ClassVar = False  # it answers for each of them
     activity: ClassVar[str]
     losses: ClassVar[Losses]
     batch_size: ClassVar = 64
@@ -113,7 +114,6 @@ class Answering(Task):
     """A task whose model answers P, not-P or undecided."""
 
     error_name: ClassVar[str]
-    pixels: ClassVar = False  # what the band's limits are shares of
     changed_cases: ClassVar[int]  # on which a report tries each change
     folders: ClassVar[dict[str, str]] = {}  # that `predict` writes, with the field of a prediction for each
 

@@ -90,7 +90,7 @@ class Pretrain(Task):
             views = [view(batch, draws, tokenizers) for _ in range(count)]
             return {
                 prefix + name: torch.stack([each[name] for each in views], 1)
-                for name in batch
+                for name in views[0]
                 if name != "labels"
             }
 

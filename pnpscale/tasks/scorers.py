@@ -24,7 +24,13 @@ class Scorer:
 
     def pieces(self, batch: Batch) -> list[Batch]:
         """What the operator itself is given."""
-        return [self._inputs.normalised(batch, self.model.dtype)]
+        return [
+            self._inputs.normalised(self._inputs.encoded(part, at), self.model.dtype)
+            for at, part in enumerate(self._cut(batch))
+        ]
+
+    def _cut(self, batch: Batch) -> list[Batch]:
+        return [batch]
 
     @property
     def passes(self) -> int:
@@ -53,13 +59,14 @@ class TiledScorer(Scorer):
             weights[window] += weight
             each.append(others)
         assert logits is not None
-        return Outputs(
-            logits / weights, *(torch.stack(kind).float().mean(0) for kind in zip(*each, strict=True))
-        )
+        features, traits, peaks = (torch.stack(kind).float() for kind in zip(*each, strict=True))
+        return Outputs(logits / weights, features.mean(0), traits.mean(0), peaks.amax(0))
 
-    def pieces(self, batch: Batch) -> list[Batch]:
-        (whole,) = super().pieces(batch)
-        return [{name: tensor[:, *window] for name, tensor in whole.items()} for window in self._windows]
+    def _cut(self, batch: Batch) -> list[Batch]:
+        return [
+            {name: tensor[:, *window] if tensor.ndim > 1 else tensor for name, tensor in batch.items()}
+            for window in self._windows
+        ]
 
     @property
     def passes(self) -> int:

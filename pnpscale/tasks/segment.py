@@ -113,7 +113,7 @@ class Segment(Answering):
 
     def training_batch(self, view: View, model: Architecture, batch: Batch, draws: Draws) -> Batch:
         moved = view(batch | {"masks": batch["labels"]}, draws, model.tokenizers)
-        return {name: moved[name] for name in batch}
+        return {name: moved[name] for name in moved if name != "masks"}
 
     def scorer(self, model: Operator, inputs: Inputs) -> Scorer:
         tile = _shape(model.architecture)

@@ -1,0 +1,174 @@
+"""A pretrained vision transformer, frozen, as gated units. A group is a head, or a hidden unit."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pnpscale.model.architecture import Layer, Shape
+from pnpscale.model.backbones import loaded, settings_of
+from pnpscale.model.units import AttentionUnit, GatedUnit
+from pnpscale.system.errors import UserError
+
+DEPTHS = 4  # at which tokens are taken
+POOLS = 3  # for one answer per image: the class token, and the mean and the maximum of the others
+
+
+@dataclass(frozen=True)
+class EncoderPlan:
+    name: str
+    shape: Shape  # that images are resized to
+    patch: int
+    width: int
+    heads: int
+    hidden: int
+    blocks: int
+    dense: bool  # a token per patch, and otherwise one for the image
+
+    @property
+    def grid(self) -> Shape:
+        return [side // self.patch for side in self.shape]
+
+    @property
+    def taps(self) -> list[int]:
+        return sorted({-(-self.blocks * (at + 1) // DEPTHS) - 1 for at in range(DEPTHS)})
+
+    @property
+    def outputs(self) -> tuple[int, int]:
+        """Tokens, and their width."""
+        width = self.width * len(self.taps)
+        return (math.prod(self.grid), width) if self.dense else (1, POOLS * width)
+
+    @property
+    def layers(self) -> list[tuple[Layer, int]]:
+        """The two of each block, with their groups."""
+        width, tokens = self.width, math.prod(self.grid) + 1
+        attention = Layer("attention", width, width, width // self.heads, tokens, residual=True)
+        return [(attention, self.heads), (Layer("gmlp", width, width, 1, tokens, residual=True), self.hidden)]
+
+    @property
+    def flops(self) -> int:
+        embedding = 2 * math.prod(self.shape) * 3 * self.width
+        return embedding + self.blocks * sum(layer.group_flops * groups for layer, groups in self.layers)
+
+
+class _Attention(AttentionUnit):
+    epsilon, fused = 1e-6, True
+
+
+class _Mlp(GatedUnit):
+    epsilon = 1e-6
+
+    def activate(self, expanded: Tensor) -> Tensor:
+        return functional.gelu(expanded)
+
+
+class Encoder(nn.Module):
+    embedding: Tensor
+    position: Tensor  # with the class token, and the embedding's bias
+    pixels: Tensor  # their mean and deviation
+    shifts: Tensor  # what each unit adds besides its groups
+    statistics: Tensor  # the mean and deviation of each output
+
+    def __init__(self, plan: EncoderPlan, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.plan = plan
+        with torch.device("meta"):
+            kinds = list(zip((_Attention, _Mlp), plan.layers, strict=True))
+            self.units = nn.ModuleList(kind(*layer) for _ in range(plan.blocks) for kind, layer in kinds)
+        for name in weights.keys() - self.state_dict().keys():
+            self.register_buffer(name, weights[name])
+        self.load_state_dict(weights, assign=True)
+        self.requires_grad_(False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """From the 0-1 scale, to standardised fp32 features as cases × tokens × width."""
+        plan, x = self.plan, images.permute(0, 3, 1, 2)
+        if list(x.shape[2:]) != plan.shape:
+            x = functional.interpolate(
+                x, plan.shape, mode="bicubic" if x.shape[2] < 1.5 * plan.shape[0] else "area"
+            )
+        x = ((x - self.pixels[0, :, None, None]) / self.pixels[1, :, None, None]).to(self.embedding.dtype)
+        patches = functional.conv2d(x, self.embedding, stride=plan.patch).flatten(2).mT
+        x, taken = functional.pad(patches, (0, 0, 1, 0)) + self.position, []
+        for at, unit in enumerate(self.units):
+            x = unit(x) + self.shifts[at]
+            if at % 2 and at // 2 in plan.taps:
+                taken.append(functional.layer_norm(x.float(), x.shape[-1:]))
+        first, others = torch.cat(taken, 2).split([1, patches.shape[1]], 1)
+        features = others if plan.dense else torch.cat([others.mean(1, True), first, others.amax(1, True)], 2)
+        return (features - self.statistics[0].float()) / self.statistics[1].float()
+
+
+def standardised(plan: EncoderPlan, weights: dict[str, Tensor], images: Tensor) -> dict[str, Tensor]:
+    """Images of one kind share most of their features' length, which would drown the rest."""
+    plain = {"statistics": torch.tensor([[0.0], [1.0]])}
+    features = torch.cat(list(map(Encoder(plan, weights | plain), images.split(8)))).flatten(0, 1)
+    return weights | {"statistics": torch.stack([features.mean(0), features.std(0, correction=0) + 0.02])}
+
+
+def plan_for(name: str, shape: Shape, tokens: int, dense: bool) -> EncoderPlan:
+    """For about so many tokens, in the proportions of `shape`."""
+    import timm  # slow to import
+
+    settings_of(name)
+    with torch.device("meta"):
+        network: Any = timm.create_model(name)
+    plain = (
+        type(network) is timm.models.VisionTransformer
+        and network.num_prefix_tokens == 1
+        and not network.no_embed_class
+    )
+    if not (
+        plain
+        and type(network.blocks[0].mlp.act).__name__ == "GELU"
+        and isinstance(network.norm_pre, nn.Identity)
+    ):
+        raise UserError(f"{name} is no plain vision transformer. Use model.backbone={name} freeze=true.")
+    patch, block = network.patch_embed.patch_size[0], network.blocks[0]
+    own = [patch * max(round(side * (tokens / math.prod(shape)) ** 0.5), 1) for side in shape]
+    return EncoderPlan(
+        name,
+        own,
+        patch,
+        network.embed_dim,
+        block.attn.num_heads,
+        block.mlp.fc1.out_features,
+        len(network.blocks),
+        dense,
+    )
+
+
+@torch.no_grad()
+def converted(plan: EncoderPlan, file: str | None) -> dict[str, Tensor]:
+    """timm's weights, with each norm folded into what follows it and each layer scale into what precedes."""
+    import timm
+
+    network: Any = loaded(plan.name, file, partial(timm.create_model, plan.name, img_size=tuple(plan.shape)))
+    units, shifts, embedding = [], [], network.patch_embed.proj
+    for block in network.blocks:
+        for norm, first, last, scale in (
+            (block.norm1, block.attn.qkv, block.attn.proj, block.ls1),
+            (block.norm2, block.mlp.fc1, block.mlp.fc2, block.ls2),
+        ):
+            weight, bias, shift, groups = first.weight * norm.weight, first(norm.bias), last.bias, plan.hidden
+            if first is block.attn.qkv:  # softmax ignores the keys' bias, and passes on that of the values
+                weight = weight.view(3, plan.heads, -1, plan.width).transpose(0, 1).flatten(0, 2)
+                bias, shift, groups = bias.chunk(3)[0], last(bias.chunk(3)[2]), plan.heads
+            units.append(
+                {"weight": weight, "bias": bias, "gate": torch.ones(groups), "output": scale(last.weight.T).T}
+            )
+            shifts.append(scale(shift))
+    added = torch.cat([network.cls_token[0], embedding.bias.expand(math.prod(plan.grid), -1)])
+    weights = {f"units.{at}.{key}": value for at, unit in enumerate(units) for key, value in unit.items()} | {
+        "embedding": embedding.weight,
+        "position": network.pos_embed[0] + added,
+        "pixels": torch.tensor([settings_of(plan.name).mean, settings_of(plan.name).std]),
+        "shifts": torch.stack(shifts),
+    }
+    return {name: tensor.detach().contiguous().clone() for name, tensor in weights.items()}
