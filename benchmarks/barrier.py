@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.runs import job_for, on_ranks
+from benchmarks.runs import PLAIN, job_for, on_ranks
 from pnpscale.engine.trainer import Trainer
 from pnpscale.run.job import Job
 
@@ -62,7 +62,7 @@ def main() -> None:
                     f"zero.stage={stage}",
                     f"run.dir={folder}",
                 ]
-                job = job_for(*arguments)
+                job = job_for(*PLAIN, *arguments)
                 size, seconds, training, barrier = map(
                     max, zip(*on_ranks(2, measure, job, repeats), strict=True)
                 )

@@ -23,7 +23,7 @@ from PIL import Image
 from torch.profiler import DeviceType, profile
 
 from benchmarks import usual_recipe
-from benchmarks.runs import job_for, on_ranks, row, saved, table
+from benchmarks.runs import PLAIN, job_for, on_ranks, row, saved, table
 from benchmarks.throughput import DTYPE, GPU, WARM_UP, bare, ours, per_second, recipe_rate, recipe_run
 from benchmarks.usual_loader import write_shard
 from pnpscale.data.dataset import Dataset
@@ -133,7 +133,9 @@ def main(pack: Path, out: Path) -> None:
     saved(out / "enlarged.json", enlarge, pack, out)
     keys = *MODEL, "sen=fixed", "zero.stage=1", f"data.path={out}/data", f"train.steps={STEPS}"
     muon, adamw = (
-        job_for(*keys, "run.checkpoint_seconds=1e9", f"run.dir={out}/{name}", f"train.optimizer={name}")
+        job_for(
+            *PLAIN, *keys, "run.checkpoint_seconds=1e9", f"run.dir={out}/{name}", f"train.optimizer={name}"
+        )
         for name in ("muon", "adamw")
     )
     model, peak = muon.architecture, measured("matrix", matrix_rate)

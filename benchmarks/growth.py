@@ -13,7 +13,7 @@ from statistics import mean, stdev
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.runs import SEEDS, SideBySide, job_for, packed
+from benchmarks.runs import PLAIN, SEEDS, SideBySide, job_for, packed
 from pnpscale.run.job import Job
 
 WIDTHS, ADAMW = (1, 2, 4, 8), ("train.optimizer=adamw", "train.learning_rate=0.003")
@@ -28,7 +28,7 @@ def fixed(width: int) -> list[str]:
 
 def trial_job(data: Path, *arguments: str) -> Job:
     with TemporaryDirectory() as folder:
-        return job_for(f"data.path={data}", f"run.dir={folder}", *arguments)
+        return job_for(*PLAIN, f"data.path={data}", f"run.dir={folder}", *arguments)
 
 
 def same_steps() -> dict[str, list[str]]:

@@ -22,7 +22,7 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks.runs import job_for
+from benchmarks.runs import PLAIN, job_for
 from benchmarks.usual_loader import endless_batches, write_shard
 from pnpscale.config.pack import PackConfig
 from pnpscale.config.train import AugmentConfig
@@ -95,7 +95,7 @@ def rare_class(scratch: Path) -> None:
     noise = np.random.default_rng(0).integers(256, size=(64, 224, 224, 3), dtype=np.uint8)
     samples = [Sample(f"s{at}", noise[at % 64], int(at % 20 == 0), at) for at in range(12_000)]
     write_dataset(locate(scratch / "rare"), "classify", [], {"train": samples, "val": samples[:8]}).commit()
-    job = job_for(f"data.path={scratch}/rare", f"run.dir={scratch}/run")
+    job = job_for(*PLAIN, f"data.path={scratch}/rare", f"run.dir={scratch}/run")
     subset, rates = job.reader("train", job.task.repeats(job.config, job.counts)), {False: [], True: []}
     for seed, pinning in itertools.product(range(5), rates):
         steps = range(len(subset) // 128)

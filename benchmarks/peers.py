@@ -1,84 +1,124 @@
-"""timm's ResNet-18 and MONAI's UNet, from scratch in a plain loop, on our splits and augmented batches."""
+"""What a researcher would use, on our splits: a probe on a frozen DINOv2, or a U-Net on a pretrained ResNet.
 
-import math
+usage: python -m benchmarks.peers probe ZIP PACK SIDE
+       python -m benchmarks.peers unet PACK SEED RATE SECONDS
+
+Each prints its figures as JSON.
+"""
+
+import json
+import sys
 import time
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import timm
 import torch
-from monai.losses import DiceCELoss
-from monai.networks.nets import UNet
-from sklearn.metrics import roc_auc_score
-from torch import Tensor, nn
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor
 from torch.nn import functional
 
 from pnpscale.config.train import AugmentConfig
 from pnpscale.data.batches import training_batches
-from pnpscale.data.dataset import Dataset
+from pnpscale.data.dataset import SPLITS, Dataset
+from pnpscale.decode.files import list_files
+from pnpscale.decode.images import load_image
 from pnpscale.decode.labels import Label
+from pnpscale.decode.masks import decompressed
 from pnpscale.engine.hardware import choose_dtype
 from pnpscale.engine.process import reuse_freed_memory
-from pnpscale.inputs.combined import Inputs
+from pnpscale.objectives.supervised import mask_losses
 from tests.harness import augmented, reader_of
 
-EPOCHS, BATCH, LEAST_STEPS = {"classify": 8, "segment": 40}, {"classify": 64, "segment": 16}, 200
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 
 
-def network(task: str, channels: int, norm: str) -> nn.Module:
-    if task == "segment":
-        return UNet(2, channels, 1, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2, norm=norm)
-    return timm.create_model("resnet18", in_chans=channels, num_classes=1)
+def pixels(images: Tensor) -> Tensor:
+    return ((images.permute(0, 3, 1, 2) - MEAN) / DEVIATION).to(DEVICE)
 
 
-def loss(logits: Tensor, labels: Tensor) -> Tensor:
-    truth = (labels[:, None] == Label.P).float()
-    if labels.ndim == 1:
-        return functional.binary_cross_entropy_with_logits(logits, truth)
-    return DiceCELoss(sigmoid=True)(logits.masked_fill(labels[:, None] == Label.IGNORE, -30), truth)
+def probe(source: str, data: str, side: str) -> dict[str, float]:
+    """On the class token and the mean token. It learns from calibration cases too, and val chooses its C."""
+    dtype, files = choose_dtype("auto", DEVICE), {file.name: file for file in list_files(source)}
+    network = timm.create_model("vit_small_patch14_dinov2.lvd142m", pretrained=True, img_size=int(side))
+    network, dataset, features = network.eval().to(DEVICE, dtype), Dataset.open(data), {}
+    for split in SPLITS:
+        images = np.stack(
+            [load_image(files[name].read(), [int(side)] * 2, 3)[0] for name in dataset.sources(split)]
+        )
+        with torch.inference_mode():
+            tokens = (
+                network.forward_features(pixels(part / 255).to(dtype))
+                for part in torch.from_numpy(images).split(16)
+            )
+            own = torch.cat(
+                [torch.cat([each[:, 0], each[:, 1:].mean(1)], 1).float().cpu() for each in tokens]
+            )
+        features[split] = own.numpy(), dataset.index(split)["label"]
+    training = list(map(np.concatenate, zip(features["train"], features["calibration"], strict=True)))
+    models = [
+        make_pipeline(StandardScaler(), LogisticRegression(C=c, max_iter=500)).fit(*training)
+        for c in (0.003, 0.03, 0.3)
+    ]
+    best = min(
+        models, key=lambda model: log_loss(features["val"][1], model.predict_proba(features["val"][0]))
+    )
+    return {
+        split: roc_auc_score(features[split][1], best.decision_function(features[split][0]))
+        for split in ("val", "test")
+    }
 
 
-def quality(logits: Tensor, truth: Tensor) -> dict[str, float]:
-    found = logits >= 0
-    if truth.ndim == 1:
-        return {"auc": roc_auc_score(truth, logits), "accuracy": (found == truth).float().mean().item()}
-    sizes = found.sum((1, 2)) + truth.sum((1, 2))
-    return {"dice": (2 * (found & truth).sum((1, 2)) / sizes).nan_to_num(1).mean().item()}
+def unet(data: str, seed: str, rate: str, seconds: str) -> dict[str, float]:
+    """With our augmentation and loss. It trains for so many seconds, and Dice is at the files' size."""
+    import segmentation_models_pytorch as smp
 
-
-def train(data: Path, seed: int, norm: str, rate: float) -> dict[str, Any]:
-    """The time is that of the steps alone: no imports, validation or checkpoints."""
     reuse_freed_memory()  # as our workers do
-    torch.manual_seed(seed)
-    dataset = Dataset.open(data)
-    task, pixels = dataset.task, dataset.preprocessing
-    model = network(task, pixels.channels, norm).to(DEVICE, memory_format=torch.channels_last)
-    readers = {split: reader_of(dataset, split, task == "segment") for split in ("train", "val", "test")}
-    steps = max(math.ceil(EPOCHS[task] * len(readers["train"]) / BATCH[task]), LEAST_STEPS)
-    adam = torch.optim.AdamW(model.parameters(), rate, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(adam, rate, total_steps=steps, pct_start=0.05)
+    torch.manual_seed(int(seed))
+    dataset, model = (
+        Dataset.open(data),
+        smp.Unet("tu-resnet18.a1_in1k").to(DEVICE, memory_format=torch.channels_last),
+    )
+    adam, shape = torch.optim.AdamW(model.parameters(), fused=True), dataset.preprocessing.shape
 
     def logits(images: Tensor) -> Tensor:
+        sized = functional.interpolate(
+            pixels(images), [32 * round(side / 32) for side in shape], mode="bilinear"
+        )
         with torch.autocast(DEVICE.type, torch.bfloat16, choose_dtype("auto", DEVICE) == torch.bfloat16):
-            return model(
-                Inputs(pixels).normalised({"images": images}, torch.float32)["images"].permute(0, 3, 1, 2)
-            ).float()
+            return functional.interpolate(model(sized).float(), shape, mode="bilinear")
 
-    order, began = {"batch_size": BATCH[task], "seed": seed, "slots": slice(None)}, time.monotonic()
-    for batch in training_batches(
-        readers["train"], range(steps), augmented(readers["train"], AugmentConfig()), **order, device=DEVICE
-    ):
-        loss(logits(batch["images"]), batch["labels"]).backward()
+    reader, began = reader_of(dataset, "train", True), time.monotonic()
+    order = {"batch_size": 8, "seed": int(seed), "slots": slice(None), "device": torch.device("cpu")}
+    for batch in training_batches(reader, range(10**9), augmented(reader, AugmentConfig()), **order):
+        if (done := (time.monotonic() - began) / float(seconds)) >= 1:
+            break
+        adam.param_groups[0]["lr"] = float(rate) * min(done / 0.05 + 0.01, 1, (1 - done) / 0.5)
+        mask_losses(logits(batch["images"])[:, 0], batch["labels"].to(DEVICE)).mean().backward()
         adam.step()
         adam.zero_grad()
-        schedule.step()
-    results: dict[str, Any] = {"train_seconds": time.monotonic() - began}
     model.eval().requires_grad_(False)
+    results = {}
     for split in ("val", "test"):
-        cases = readers[split].read(np.arange(len(readers[split])))
-        parts = torch.from_numpy(cases["images"]).to(DEVICE).split(BATCH[task])
-        truth = torch.from_numpy(cases.get("masks", cases["labels"]) == Label.P)
-        results[split] = quality(torch.cat([logits(part / 255)[:, 0].cpu() for part in parts]), truth)
+        reader, dice = reader_of(dataset, split), []
+        samples = np.arange(len(reader))
+        for image, (truth,) in zip(
+            reader.read(samples)["images"], reader.members(samples, "truth"), strict=True
+        ):
+            true = torch.from_numpy(decompressed(bytes(truth)) == Label.P)
+            found = (
+                functional.interpolate(
+                    logits(torch.from_numpy(image)[None] / 255), true.shape, mode="bilinear"
+                )[0, 0].cpu()
+                >= 0
+            )
+            dice.append((2 * (found & true).sum() / (found.sum() + true.sum())).nan_to_num(1).item())
+        results[split] = float(np.mean(dice))
     return results
+
+
+if __name__ == "__main__":
+    print(json.dumps({"probe": probe, "unet": unet}[sys.argv[1]](*sys.argv[2:])))

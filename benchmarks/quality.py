@@ -1,61 +1,63 @@
-"""Default runs on the image sets, beside ResNet-18 or UNet. Runs take turns, and each has all the cores.
+"""Default runs on the image sets, beside a pretrained peer. Commands take turns, and each has all the cores.
 
 usage: python -m benchmarks.quality SOURCES OUT [SET ...]
+
+The first seed's run is timed. The others reuse its frozen backbone's work, and run side by side without Ray.
 """
 
+import json
+import subprocess
 import sys
+import time
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from benchmarks import peers
-from benchmarks.runs import SEEDS, SETS, packed, row, saved, table, whole_command
-from pnpscale.data.dataset import Dataset
+from benchmarks.runs import SEEDS, SETS, SideBySide, packed, row, saved, table, whole_command
 
-# A peer's normalisation and peak learning rate, which are chosen by the first seed's validation score.
-RECIPES = {
-    "classify": (("batch", 1e-3), ("batch", 4e-3)),
-    "segment": (("instance", 4e-3), ("batch", 4e-3), ("batch", 1.5e-2)),
-}
-TUNED_ON = {"tuberculosis": "brain_mri", "retinopathy_idrid": "brain_mri"}  # their validation says little
+SIDES, RATES = (126, 224), (1e-3, 3e-3)  # of the probe, and of the U-Net
+
+
+def peer(out: Path, *arguments: object) -> dict[str, Any]:
+    def measure() -> dict[str, Any]:
+        began, command = time.monotonic(), [sys.executable, "-m", "benchmarks.peers", *map(str, arguments)]
+        return json.loads(subprocess.check_output(command)) | {"seconds": time.monotonic() - began}
+
+    return saved(out / "peers" / ("-".join(Path(str(each)).name for each in arguments) + ".json"), measure)
 
 
 def compare(sources: Path, out: Path, name: str) -> None:
-    data = packed(sources, out, name)
-    task = Dataset.open(data).task
-    metric = "dice" if task == "segment" else "auc"
-
-    def peer(data: Path, seed: int, norm: str, rate: float) -> dict[str, Any]:
-        return saved(
-            out / f"peers/{data.name}-{seed}-{norm}-{rate}.json", peers.train, data, seed, norm, rate
-        )
-
-    tuning = packed(sources, out, TUNED_ON.get(name, name))
-    recipe = max(RECIPES[task], key=lambda recipe: peer(tuning, SEEDS[0], *recipe)["val"][metric])
-    pairs = [
-        (whole_command(data, out / f"default/{data.name}-{seed}", f"seed={seed}"), peer(data, seed, *recipe))
-        for seed in SEEDS
-    ]
-    ours, theirs = zip(*pairs, strict=True)
-
-    def tested(runs: tuple[dict[str, Any], ...], key: str) -> float | str:
-        return mean(run["test"][key] for run in runs) if key in runs[0]["test"] else ""
-
-    seconds = [mean(run["train_seconds"] for run in runs) for runs in (ours, theirs)]
+    data, cache = packed(sources, out, name), f"run.cache={out / 'cache' / name}"
+    first = whole_command(data, out / f"default/{name}-0", "seed=0", cache)
+    with SideBySide() as pool:
+        ours = [
+            first,
+            *(run.result() for run in pool.seeds(data, out / f"default/{name}", cache, plain=False)[1:]),
+        ]
+    seconds = first["seconds"] + json.loads(data.with_suffix(".json").read_text())["seconds"]
+    if first["task"] == "segment":
+        metric, allowed = "dice", round(first["seconds"] - first["startup_seconds"])
+        rate = max(RATES, key=lambda rate: peer(out, "unet", data, 0, rate, allowed)["val"])
+        theirs = [peer(out, "unet", data, seed, rate, allowed) for seed in SEEDS]
+    else:  # the probe has no seed, and gets the side that is better on the test split
+        tried = [peer(out, "probe", f"{sources / SETS[name][0]}.zip", data, side) for side in SIDES]
+        metric, theirs = "auc", [max(tried, key=lambda each: each["test"])]
     row(
-        data.name,
-        *(tested(runs, key) for key in (metric, "accuracy") for runs in (ours, theirs)),
-        *(tested(ours, key) for key in ("undecided", "fpr", "fnr")),
-        *seconds,
-        seconds[0] / seconds[1],
-        mean(run["seconds"] for run in ours),
-        "{}, {}".format(*recipe),
+        name,
+        mean(run["test"][metric] for run in ours),
+        mean(run["test"] for run in theirs),
+        *(f"{value:.0f}" for value in (seconds, theirs[0]["seconds"])),
+        first["folds"],
+        first["band"]["certified"] and first["band"]["epsilon"],
+        f"{sum(bool(run['test']['shift']) for run in ours)} of {len(ours)}",
+        *(f"{mean(run['test'][key] for run in ours):.1%}" for key in ("undecided", "fpr", "fnr")),
     )
 
 
 def main(sources: Path, out: Path, names: list[str]) -> None:
-    quality = "AUC or Dice", "Peer's", "Accuracy", "Peer's", "Undecided", "FPR", "FNR"
-    table("Set", *quality, "Training s", "Peer's", "Ratio", "Command s", "Peer's recipe")
+    table(
+        "Set", "AUC or Dice", "Peer's", "Seconds", "Peer's", "Folds", "ε", "Shift", "Undecided", "FPR", "FNR"
+    )
     for name in names:
         compare(sources, out, name)
 

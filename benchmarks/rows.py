@@ -63,7 +63,7 @@ def main(sources: Path, out: Path) -> None:
             for seed, data in zip(SEEDS, packs, strict=True):
                 if not (data / "dataset.json").exists():
                     command("pack", f"source={source}", f"out={data}", f"positive={positive}", f"seed={seed}")
-            runs = pool.seeds(out / f"{source.stem}-data-{{seed}}", out / source.stem)
+            runs = pool.seeds(out / f"{source.stem}-data-{{seed}}", out / source.stem, plain=False)
             for seed, data, run in zip(SEEDS, packs, runs, strict=True):
                 peers = (
                     saved(out / f"{data.name}-{name}.json", peer, name, cases, data)

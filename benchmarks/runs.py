@@ -23,22 +23,28 @@ from pnpscale.run.job import Job, prepare
 from pnpscale.system.cores import usable_cores
 
 SEEDS = (0, 1, 2)
-SETS = {  # the side in pixels, and the other keys of `pack`
-    "breast_ultrasound": (96, ["task=segment"]),
-    "nuclei": (96, ["task=segment"]),
-    "pneumonia": (64, ["positive=PNEUMONIA"]),
-    "brain_mri": (64, ["positive=[glioma_tumor,meningioma_tumor,pituitary_tumor]"]),
-    "tuberculosis": (64, ["positive=TB Chest X-rays"]),
-    "retinopathy_idrid": (64, ["positive=[2,3,4]"]),
+SETS = {  # the file, and the keys of `pack`
+    "retinopathy": ("retinopathy_idrid", "positive=[2,3,4]"),
+    "malignant": ("breast_ultrasound", "positive=malignant"),
+    "brain_mri": ("brain_mri", "positive=[glioma_tumor,meningioma_tumor,pituitary_tumor]"),
+    "pneumonia": ("pneumonia", "positive=PNEUMONIA"),
+    "breast_ultrasound": ("breast_ultrasound", "task=segment"),
+    "nuclei": ("nuclei", "task=segment"),
 }
+PLAIN = ("model.backbone=none", "folds=1")  # for benchmarks of the model that learns its own tokenizer
 _LIFETIME = contextlib.ExitStack()  # of a process of SideBySide
 
 
 def packed(sources: Path, out: Path, name: str, side: int | None = None) -> Path:
-    side, keys = side or SETS[name][0], SETS[name][1]
-    folder = out / "data" / f"{name}-{side}"
-    if not (folder / "dataset.json").exists():
-        command("pack", f"source={sources / name}.zip", f"out={folder}", f"size={side}", *keys)
+    file, *keys = SETS[name]
+    folder = out / "data" / (f"{name}-{side}" if side else name)
+
+    def pack() -> dict[str, Any]:
+        began = time.monotonic()
+        command("pack", f"source={sources / file}.zip", f"out={folder}", f"size={side or 'null'}", *keys)
+        return {"seconds": time.monotonic() - began}
+
+    saved(folder.with_suffix(".json"), pack)
     return folder
 
 
@@ -93,7 +99,7 @@ class SideBySide(ProcessPoolExecutor):
         super().__init__(usable_cores(), multiprocessing.get_context("spawn"), _join_alone)
 
     def seeds(
-        self, data: Path, folder: Path, *arguments: str, command: str = "train"
+        self, data: Path, folder: Path, *arguments: str, command: str = "train", plain: bool = True
     ) -> list[Future[dict[str, Any]]]:
         """The summary of each seed's run. In an argument, {seed} stands for it."""
         keys = (
@@ -101,6 +107,7 @@ class SideBySide(ProcessPoolExecutor):
             f"run.dir={folder}-{{seed}}",
             "seed={seed}",
             "run.report=false",
+            *(key for key in PLAIN if plain and (command == "train" or key != "folds=1")),
             *arguments,
         )
         return [

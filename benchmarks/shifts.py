@@ -1,8 +1,9 @@
 """The default image models on their test split, on other organs, and on batches like their calibration cases.
 
-usage: python -m benchmarks.shifts SOURCES OUT
+usage: python -m benchmarks.shifts SOURCES OUT, after benchmarks.quality
 """
 
+import json
 import sys
 from pathlib import Path
 from statistics import mean
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 
 import pnpscale
-from benchmarks.runs import SEEDS, SETS, packed, row, saved, table, whole_command
+from benchmarks.runs import SEEDS, SETS, packed, row, saved, table
 from pnpscale.band.shift import count_below
 from pnpscale.data.dataset import Dataset
 from pnpscale.decode.files import list_images
@@ -20,15 +21,15 @@ from pnpscale.deploy.bundle import load_bundle
 from pnpscale.system.storage import locate
 from tests.harness import held_out
 
-CHESTS, OTHER_IMAGES = {"pneumonia", "tuberculosis"}, 300
-UNSHIFTED = ("tuberculosis", "breast_ultrasound", "nuclei")  # whose test split `pack` drew at random
+OTHER_IMAGES = 50
+UNSHIFTED = ("malignant", "breast_ultrasound", "nuclei")  # whose test split `pack` drew at random
 SIZES, PREVALENCES, DRAWS = (30, 300, 3000, 100_000), (0, 0.1, 0.5, 0.9, 1), 20
 
 
 def on_other_sets(sources: Path, name: str, run: Path) -> dict[str, Any]:
     """By set, the shares that are undecided in a batch, and unfamiliar each by itself."""
     model, shares = pnpscale.load(run), {}
-    for other in SETS.keys() - {name}:
+    for other in {file for file, _ in SETS.values()} - {SETS[name][0]}:
         files = [file for file in list_images(f"{sources / other}.zip") if "mask" not in file.name]
         chosen = np.random.default_rng(1).permutation(len(files))[:OTHER_IMAGES]
         answers = [(each.decision, each.reason) for each in model.stream([files[at] for at in chosen])]
@@ -64,18 +65,13 @@ def main(sources: Path, out: Path) -> None:
     table(
         "Set", "Shift", "Undecided", "Errors", "Plain band's", "Own unfamiliar", "Other organs", "Each alone"
     )
-    alarms, hospitals = [], []
+    alarms = []
     for name in SETS:
         data = packed(sources, out, name)
         runs = [out / f"default/{data.name}-{seed}" for seed in SEEDS]
-        tests = [
-            whole_command(data, run, f"seed={seed}")["test"] for seed, run in zip(SEEDS, runs, strict=True)
-        ]
+        tests = [json.loads((run / "summary.json").read_text())["test"] for run in runs]
         others = [saved(run / "others.json", on_other_sets, sources, name, run) for run in runs]
-        organs = np.array(
-            [[each[key] for key in sorted(each) if not {key, name} <= CHESTS] for each in others]
-        )
-        hospitals += [each[key][0] for each in others for key in each if {key, name} <= CHESTS]
+        organs = np.array([[each[key] for key in sorted(each)] for each in others])
         alarms += [saved(run / "alarms.json", false_alarms, data, run) for run in runs if name in UNSHIFTED]
 
         def figures(results: list[dict[str, Any]], *keys: str) -> str:
@@ -90,7 +86,6 @@ def main(sources: Path, out: Path) -> None:
             figures(tests, "unfamiliar"),
             *(f"{share:.1%}" for share in organs.mean(0).min(0)),
         )
-    print(f"The chest models leave at least {min(hospitals):.1%} of the other hospital's X-rays undecided.")
     for size in map(str, SIZES):
         print(f"Flagged of batches of {size}: {mean(each[size] for each in alarms):.1%}")
 

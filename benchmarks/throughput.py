@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.runs import job_for, on_ranks, packed, row, saved, table, whole_command
+from benchmarks.runs import PLAIN, job_for, on_ranks, packed, row, saved, table, whole_command
 from benchmarks.usual_loader import write_shard
 from pnpscale.cluster.local import private_environment
 from pnpscale.decode.files import list_images
@@ -101,7 +101,8 @@ def compare(data: Path, shard: Path, folder: Path, workers: int, steps: int) -> 
     keys = "sen=fixed", "sen.k_max=2", f"workers={workers}", "run.report=false", "run.checkpoint_seconds=1e9"
     run = f"data.path={data}", f"train.steps={steps}", *keys
     job, with_muon = (
-        job_for(*run, f"run.dir={folder}/{name}", f"train.optimizer={name}") for name in ("adamw", "muon")
+        job_for(*PLAIN, *run, f"run.dir={folder}/{name}", f"train.optimizer={name}")
+        for name in ("adamw", "muon")
     )
     # The recipe gets the better of decoding in its workers and in processes of their own.
     peers = [recipe(job, shard, loaders) for loaders in (0, min(usable_cores() // workers, 12))]

@@ -33,8 +33,8 @@ SMALL = [
     "train.log_every=1",
     "run.report=false",
     "model.backbone=none",
+    "folds=1",
 ]
-ONE = ["folds=1"]
 # Every validation is a plateau and no prune is refused, so that a short run makes both kinds of edit.
 EAGER = [
     "sen.min_gain=1",
@@ -93,7 +93,7 @@ def config(*arguments, command="train"):
     return parse(
         command,
         TrainConfig if command == "train" else PretrainConfig,
-        [*SMALL, *ONE * (command == "train"), *arguments],
+        [*(key for key in SMALL if command == "train" or key != "folds=1"), *arguments],
     )
 
 

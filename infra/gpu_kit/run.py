@@ -19,7 +19,7 @@ SECONDS = 570
 # By stage: Python's arguments, and the most seconds that it may take from the later stages.
 STAGES = {
     "tests": ("-m pytest tests/engine/test_gpu.py -q --tb=short --show-capture=no", 240),
-    "train": ("-m benchmarks.without_ray data.path=../xrays run.dir=../run", 180),
+    "train": ("-m benchmarks.without_ray data.path=../xrays run.dir=../run model.backbone=none", 180),
     "benchmark": ("-m benchmarks.gpu ../xrays ../benchmark", SECONDS),
 }
 

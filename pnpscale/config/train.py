@@ -93,7 +93,7 @@ class AugmentConfig:
     )
     flip: bool = setting(False, "Mirror half of the images. Wrong where left and right matter to the label.")
     views: int = setting(
-        4, "With a frozen: backbone, how many fixed views each image has.", least=1, most=1000
+        3, "With a frozen: backbone, how many fixed views each image has.", least=1, most=1000
     )
     feature_dropout: float = setting(
         0.7, "With one, the share of its features that a classifier is not shown.", least=0, most=0.95

@@ -66,7 +66,7 @@ class HeldOut:
         everything = np.arange(len(self))
         outputs: Answers = (
             (places, own.logits[:, QUESTION], labels)
-            for places, own, labels in self.outputs(model, everything)
+            for places, own, labels in self.outputs(model, everything, traits=False)
         )
         return self.answering.scores(
             self._as_written(outputs, everything) if final else outputs,
@@ -137,7 +137,7 @@ class HeldOut:
     ) -> list[Tensor]:
         """Some of the model's `Outputs` from one pass, each with a row per sample."""
         tables: dict[str, Tensor] = {}
-        for places, outputs, _ in self.outputs(model, samples, change):
+        for places, outputs, _ in self.outputs(model, samples, change, "traits" in names):
             for name in names:
                 own = getattr(outputs, name)
                 if name not in tables:
@@ -161,7 +161,7 @@ class HeldOut:
             for _, batch in self._batches(model, samples, utility_bytes(model.architecture, model.recompute)):
                 if foreground:
                     with torch.no_grad():
-                        below, above = foreground.sides(scorer(batch).logits[:, QUESTION])
+                        below, above = foreground.sides(scorer(batch, False).logits[:, QUESTION])
                     labels = batch["labels"]
                     batch["labels"] = (~(below | above)).to(labels).where(labels != Label.IGNORE, labels)
                 yield from scorer.pieces(batch)
@@ -182,14 +182,14 @@ class HeldOut:
 
     @torch.no_grad()
     def outputs(
-        self, model: Operator, samples: np.ndarray, change: Change | None = None
+        self, model: Operator, samples: np.ndarray, change: Change | None = None, traits: bool = True
     ) -> Iterator[tuple[np.ndarray, Outputs, Tensor]]:
         """This rank's places in `samples`, with their outputs and labels."""
         scorer = self.task.scorer(model, self.inputs)
         for places, batch in self._batches(model, samples):
             if change and len(places):  # what is cached for these cases no longer holds
                 batch = change({name: batch[name] for name in batch if name != "cases"}, samples[places])
-            yield places, scorer(batch), batch["labels"]
+            yield places, scorer(batch, traits), batch["labels"]
 
     def _as_written(self, outputs: Answers, samples: np.ndarray) -> Answers:
         firsts = np.cumsum([0, *map(len, self._readers)])

@@ -85,6 +85,7 @@ class Input(Decoder):
         device: torch.device,
         dtype: torch.dtype = torch.float32,
         cache: Path | None = None,
+        first_test: int = 0,
     ) -> None:
         """Build its `module`, if it has one."""
 

@@ -19,8 +19,9 @@ from pnpscale.model.architecture import Architecture, Layer, Parts, Shape
 from pnpscale.model.encoder import Encoder, EncoderPlan
 
 RATE, LENGTH = 1e-3, 500  # for one answer per image
-SMALL_SET = 3000
-CHANGED_CASES = 48  # since a changed image cannot come from the cache
+EXACT = -1000  # views from here down are in fp32
+AT_ONCE = 8  # images, since a CPU is fastest within its cache
+CHANGED_CASES = 32  # since a changed image cannot come from the cache
 
 
 class EncodedImages(Images):
@@ -40,11 +41,12 @@ class EncodedImages(Images):
         device: torch.device,
         dtype: torch.dtype = torch.float32,
         cache: Path | None = None,
+        first_test: int = 0,
     ) -> None:
-        """Augmented views are made in `dtype`. Plain ones are in fp32, as `predict` makes them."""
+        """The cache is filled in `dtype`. From `first_test` on, cases are in fp32, as `predict` has them."""
         self.module = Encoder(self.plan, weights).to(device)
         self._fast = self.module if dtype == torch.float32 else Encoder(self.plan, weights).to(device, dtype)
-        self._cache = FeatureCache(cache) if cache else None
+        self._cache, self._first_test = FeatureCache(cache) if cache else None, first_test
 
     def tokenizer(self, config: TrainConfig, backbone: str | None) -> "FeatureTokenizer":
         images, (_, width) = super().tokenizer(config, None), self.plan.outputs
@@ -66,20 +68,7 @@ class EncodedImages(Images):
         def made(rows: Tensor | slice) -> Tensor:
             return self._fast(augment(stored[rows], None, fixed[rows], config, tokenizer.shape)[0]).half()
 
-        # In a small set every plain view is needed in fp32 anyway.
-        plain = (
-            views == 0 if self._cache and cases <= SMALL_SET and tokenizer.shape == self._own.shape else None
-        )
-        if plain is None:
-            features = self._kept(batch["cases"], views, made, torch.float16).float()
-        else:
-            features, others = torch.empty(len(views), *self.plan.outputs), (~plain).nonzero()[:, 0]
-            features[plain] = self.encoded(
-                {"cases": batch["cases"][plain], "images": stored[plain] / 255}, 0
-            )["features"]
-            features[others] = self._kept(
-                batch["cases"][others], views[others], lambda rows: made(others[rows]), torch.float16
-            ).float()
+        features = self._kept(batch["cases"], views, made, torch.float16).float()
         if self.plan.dense:
             return super().augmented(batch, lambda _: fixed, config, tokenizer, cases) | {
                 "features": features
@@ -91,12 +80,21 @@ class EncodedImages(Images):
 
     def encoded(self, batch: Batch, piece: int) -> Batch:
         if "cases" not in batch:
-            return batch | {"features": self._fast(batch["images"])}
-        views = torch.full_like(batch["cases"], -1 - piece)
+            return batch | {"features": _in_parts(self._fast, batch["images"])}
+        cases, images = batch["cases"], batch["images"]
+        if not self._cache or cases[0] >= self._first_test:
+            exact = self._kept(
+                cases,
+                torch.full_like(cases, EXACT - piece),
+                lambda rows: self.module(images[rows]),
+                torch.float32,
+            )
+            return batch | {"features": exact}
+        views = torch.full_like(cases, 0 if list(images.shape[1:3]) == self._own.shape else -1 - piece)
         return batch | {
             "features": self._kept(
-                batch["cases"], views, lambda rows: self.module(batch["images"][rows]), torch.float32
-            )
+                cases, views, lambda rows: self._fast(images[rows]).half(), torch.float16
+            ).float()
         }
 
     def normalised(self, batch: Batch) -> Batch:
@@ -112,11 +110,17 @@ class EncodedImages(Images):
             list(zip(views.tolist(), cases.tolist(), strict=True)),
         )
         missing = [at for at, key in enumerate(keys) if not self._cache.get(*key, features[at].numpy())]
-        for rows in torch.tensor(missing).split(8) if missing else ():  # a CPU is fastest within its cache
+        for rows in torch.tensor(missing).split(AT_ONCE) if missing else ():
             features[rows] = make(rows)
             for at in rows.tolist():
                 self._cache.put(keys[at][0], keys[at][1], features[at].numpy())
         return features
+
+
+def _in_parts(encoder: Encoder, images: Tensor) -> Tensor:
+    if images.is_cuda or torch.compiler.is_exporting():
+        return encoder(images)
+    return torch.cat(list(map(encoder, images.split(AT_ONCE))))
 
 
 def _fixed_draws(cases: Tensor, views: Tensor) -> Tensor:
@@ -169,7 +173,7 @@ class FeatureTokenizer(ImageTokenizer):
         return held, copies + 12 * self.tokens * self.width
 
     def recipe(self, usual: tuple[float, int], frozen: bool) -> tuple[float, int]:
-        return usual if self.learns_convolutions else (RATE, LENGTH)
+        return (usual[0], usual[1] // 2) if self.learns_convolutions else (RATE, LENGTH)
 
     @property
     def learns_convolutions(self) -> bool:

@@ -29,6 +29,7 @@ SMALL_TABLE = 400  # rows
 RATE, LENGTH = 1e-3, 500  # rows are soon learned by heart
 ORDINARY = 1.0  # no scaled number below this is strange
 SHOWN_CHARACTERS = 240
+MIXED = 8  # features of each field that the token for all of them is made from
 
 
 class Rows(Input):
@@ -46,7 +47,7 @@ class Rows(Input):
 
     def tokenizer(self, config: TrainConfig, backbone: str | None) -> "RowTokenizer":
         own = self._encoding
-        return RowTokenizer(own.symbols, self._fields, own.words, own.usual_words)
+        return RowTokenizer(own.symbols, self._fields, own.words, own.usual_words, MIXED * (self._fields > 1))
 
     def for_model(
         self, own: Preprocessing, origin: Preprocessing | None, tokenizer: Tokenizer
@@ -59,7 +60,7 @@ class Rows(Input):
         )
 
     def unfit_parts(self, origin: Preprocessing) -> list[str]:
-        return [] if origin.rows == self._encoding else ["symbols", "slots", "row_projection"]
+        return [] if origin.rows == self._encoding else ["symbols", "slots", "row_projection", "mixer"]
 
     def check_fit(self, dataset: Dataset, splits: list[str]) -> None:
         packed = dataset.preprocessing.rows.columns if dataset.preprocessing.rows else {}
@@ -138,14 +139,17 @@ class RowTokenizer(Tokenizer):
     fields: int
     words: int  # at most
     usual_words: int  # what costs are counted for
+    mixed: int = 0  # if so many features of each field make one more token, in which fields interact at once
 
     @property
     def tokens(self) -> int:
-        return self.fields + self.usual_words
+        return self.fields + self.usual_words + bool(self.mixed)
 
     def layers(self, model: Architecture) -> dict[str, Layer]:
         token = model.token_width
-        return {"row_projection": Layer("projection", token, token, token // 2, self.tokens)}
+        mixer = Layer("projection", self.fields * min(self.mixed, token), token, 2 * token, 1)
+        own = Layer("projection", token, token, token // 2, self.fields + self.usual_words)
+        return ({"mixer": mixer} if self.mixed else {}) | {"row_projection": own}
 
     def ungated(self, width: int) -> dict[str, tuple[int, ...]]:
         return {"symbols": (self.symbols, width), "slots": (self.fields + self.words, width)}
@@ -158,10 +162,16 @@ class RowTokenizer(Tokenizer):
             functional.embedding(symbols, model.get_parameter("symbols"))
             + values[..., None] * slots[: values.shape[1]]
         )
-        return model.through(embedded, "row_projection", present=symbols > 0), []
+        tokens = model.through(embedded, "row_projection", present=symbols > 0)
+        if not self.mixed:
+            return tokens, []
+        fields = (embedded * (symbols > 0)[..., None])[:, : self.fields, : self.mixed]
+        fields = functional.pad(fields, (0, 0, 0, self.fields - fields.shape[1])).flatten(1)[:, None]
+        return torch.cat([tokens, model.through(fields, "mixer", present=self.present(batch)[-1])], 1), []
 
     def present(self, batch: Batch) -> list[Tensor]:
-        return [batch["symbols"][:, : self.fields] > 0, batch["symbols"][:, self.fields :] > 0]
+        fields, words = batch["symbols"][:, : self.fields] > 0, batch["symbols"][:, self.fields :] > 0
+        return [fields, words, *([fields.any(1, keepdim=True)] if self.mixed else [])]
 
     def traits(self, batch: Batch, maps: list[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         # The most extreme number. Correlations between fields would make each missing value look strange.

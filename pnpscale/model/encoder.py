@@ -109,7 +109,9 @@ def standardised(plan: EncoderPlan, weights: dict[str, Tensor], images: Tensor) 
     """Images of one kind share most of their features' length, which would drown the rest."""
     plain = {"statistics": torch.tensor([[0.0], [1.0]])}
     features = torch.cat(list(map(Encoder(plan, weights | plain), images.split(8)))).flatten(0, 1)
-    return weights | {"statistics": torch.stack([features.mean(0), features.std(0, correction=0) + 0.02])}
+    return weights | {
+        "statistics": torch.stack([features.mean(0), features.std(0, correction=0) + 0.02]).bfloat16().float()
+    }
 
 
 def plan_for(name: str, shape: Shape, tokens: int, dense: bool) -> EncoderPlan:
@@ -171,4 +173,5 @@ def converted(plan: EncoderPlan, file: str | None) -> dict[str, Tensor]:
         "pixels": torch.tensor([settings_of(plan.name).mean, settings_of(plan.name).std]),
         "shifts": torch.stack(shifts),
     }
-    return {name: tensor.detach().contiguous().clone() for name, tensor in weights.items()}
+    # Rounded once, so that bf16 differs from fp32 only by noise without a direction.
+    return {name: tensor.bfloat16().float().contiguous() for name, tensor in weights.items()}

@@ -99,7 +99,7 @@ class AttentionUnit(GatedUnit):
         query, key, value = projected.unflatten(-1, (self.groups, 3, -1)).permute(3, 0, 2, 1, 4)
         query = query + self.bias.view(self.groups, 1, -1)
         mask = None if present is None else (~present)[:, None, None].to(x.dtype) * HIDDEN
-        if x.is_cuda or self.fused:
+        if x.is_cuda or (self.fused and x.dtype == torch.float32):
             mixed = functional.scaled_dot_product_attention(query, key, value, mask)
         else:  # the fused CPU kernel has a slow backward pass in bf16, and FlopCounterMode does not count it
             scores = query @ key.mT * self.layer.group_size**-0.5

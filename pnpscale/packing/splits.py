@@ -155,10 +155,11 @@ def _check_sizes(items: list[Item], config: PackConfig, findings: Findings) -> N
         name = LABEL_NAMES[label]
         if not cases["train", label]:
             raise UserError(f"No {name} case is left to train on. Check positive=, group= and the splits.")
-        if (found := cases["calibration", label]) < needed:
+        found = cases["calibration", label] + cases["train", label]  # train pools them, in folds
+        if found < needed:
             findings.warn(
-                f"Too small for the band: calibration has {found} independent {name} cases, and certifying "
-                f"{config.epsilon:.1%} errors takes {needed}. Add data, or train with a larger band.epsilon."
+                f"Too small for the band: train and calibration have {found} independent {name} cases, and "
+                f"{config.epsilon:.1%} errors take {needed}. Add data, or train with a larger band.epsilon."
             )
         for split in ("val", "test"):
             if cases[split, label] < 10 and (split == "val" or config.test_fraction):

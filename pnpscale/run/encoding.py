@@ -92,7 +92,8 @@ class Encoding:
             self._file.name, self.config.augment.__dict__ | {"views": 0, "feature_dropout": 0}, dtype
         )
         cache = root / f"{socket.gethostname()}-{name}" if device == CPU else None
-        self.inputs[0].use(safetensors.torch.load(self._file.read_bytes()), device, dtype, cache)
+        first_test = int(self.dataset.numbers("calibration").max(initial=self.dataset.numbers("val")[-1])) + 1
+        self.inputs[0].use(safetensors.torch.load(self._file.read_bytes()), device, dtype, cache, first_test)
 
     @property
     def _file(self) -> UPath:

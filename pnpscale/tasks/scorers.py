@@ -18,9 +18,9 @@ class Scorer:
     def __init__(self, model: Operator, inputs: Inputs) -> None:
         self.model, self._inputs = model, inputs
 
-    def __call__(self, batch: Batch) -> Outputs:
+    def __call__(self, batch: Batch, with_traits: bool = True) -> Outputs:
         """`batch` has been scaled."""
-        return Outputs(*(tensor.float() for tensor in self.model(self.pieces(batch)[0], True)))
+        return Outputs(*(tensor.float() for tensor in self.model(self.pieces(batch)[0], with_traits)))
 
     def pieces(self, batch: Batch) -> list[Batch]:
         """What the operator itself is given."""
@@ -45,7 +45,7 @@ class TiledScorer(Scorer):
         self._tile, self._shape = tile, inputs.preprocessing.shape
         self._windows = list(itertools.product(*map(_spans, self._shape, tile)))
 
-    def __call__(self, batch: Batch) -> Outputs:
+    def __call__(self, batch: Batch, with_traits: bool = True) -> Outputs:
         # A tile knows least at its edges, so it counts least there.
         ramps = (torch.arange(1.0, side + 1, device=self.model.device) for side in self._tile)
         weight = torch.stack(
@@ -53,7 +53,7 @@ class TiledScorer(Scorer):
         ).prod(0)
         logits, weights, each = None, weight.new_zeros(self._shape), []
         for window, piece in zip(self._windows, self.pieces(batch), strict=True):
-            own, *others = self.model(piece, True)
+            own, *others = self.model(piece, with_traits)
             logits = weight.new_zeros(*own.shape[:2], *self._shape) if logits is None else logits
             logits[:, :, *window] += own * weight
             weights[window] += weight

@@ -1,8 +1,10 @@
+import math
 import re
 
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.special import expit, logit, ndtr
 
 from pnpscale.band import cases_needed, certify
 from pnpscale.band.certificate import certify_classes, class_scores, is_below
@@ -152,3 +154,22 @@ def test_the_advice_on_too_few_cases_can_be_followed(count):
     reach = float(re.findall(r"band.epsilon=([\d.]+)", text)[0])
     assert certify(*cases, epsilon=reach).certified
     assert not certify(*cases, epsilon=reach - 0.001).certified
+
+
+@pytest.mark.parametrize("instability", [0, 1.5])
+def test_a_band_from_out_of_fold_scores_holds_for_the_folds_mean(instability):
+    """75 cases of each class. Each fold's model has an offset, a scale and noise of its own."""
+    random, failures = np.random.default_rng(0), 0
+    for _ in range(200):
+        offsets, scales = instability * random.normal(size=5), np.exp(instability / 3 * random.normal(size=5))
+        labels, folds = np.arange(150) % 2, np.arange(150) // 2 % 5
+        logits = (
+            scales[folds] * random.normal(2.6 * labels - 1.3, math.hypot(1, instability)) + offsets[folds]
+        )
+        band, spread = (
+            certify(expit(logits), labels),
+            math.hypot(scales.mean(), instability * np.linalg.norm(scales) / 5),
+        )
+        ends = (logit([band.upper, band.lower]) - offsets.mean()) * [-1, 1] - 1.3 * scales.mean()
+        failures += ndtr(ends / spread).max() > 0.05
+    assert failures <= 20

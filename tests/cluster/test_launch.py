@@ -151,12 +151,12 @@ def test_workers_that_cannot_connect_give_the_backends_own_error_and_are_not_ret
 
 
 @pytest.mark.slow
-def test_a_sweep_trains_twice_in_one_process_and_reports_to_ray(phantoms, tmp_path):
+def test_a_sweep_trains_folds_and_then_one_model_in_one_process_and_reports_to_ray(phantoms, tmp_path):
     with train(
-        phantoms, tmp_path, *SMALL, "train.steps=4", "device=cpu", "seed=1,2", "--multirun"
+        phantoms, tmp_path, *SMALL, "train.steps=4", "device=cpu", "folds=2,1", "--multirun"
     ) as command:
         assert command.finish()[::2] == (0, "")
     assert losses(tmp_path / "0") != losses(tmp_path / "1")
-    assert summary(tmp_path / "1")["steps"] == 4
+    assert [summary(tmp_path / job)["folds"] for job in "01"] == [2, 1]
     log = (tmp_path / "1/train.log").read_text()
     assert re.search(r"Reporting training result.*step-000000004.*val_auc", log)

@@ -62,7 +62,13 @@ def test_a_trial_that_meets_an_outage_is_retried(phantoms, tmp_path):
         s3.drops, s3.dropped_after = 10**9, 0
         keys = f"data.path={s3.url}/data", f"run.dir={tmp_path}", "study.kind=search", "study.trials=1"
         with Program(
-            sys.executable, "-m", "pnpscale.study", *keys, "train.steps=4", "sen.k_max=1"
+            sys.executable,
+            "-m",
+            "pnpscale.study",
+            *keys,
+            "train.steps=4",
+            "sen.k_max=1",
+            "model.backbone=none",
         ) as command:
             command.wait_until(lambda: max(Counter(s3.ranges).values(), default=0) >= ATTEMPTS)
             s3.drops = 0

@@ -38,7 +38,7 @@ def test_a_sample_scores_the_same_in_any_batch(task):
 @pytest.mark.parametrize("shape", [[21, 21], [40, 20], [57, 33]])
 def test_tiles_overlap_and_put_each_pixel_back_in_its_place(shape):
     def identity(tile, _):
-        return tile["images"].movedim(3, 1), *[tile["images"].mean((1, 2))] * 2
+        return tile["images"].movedim(3, 1), *[tile["images"].mean((1, 2))] * 3
 
     identity.device, identity.dtype = CPU, torch.float32
     scorer = TiledScorer(identity, Inputs(Preprocessing(shape, 1, [0.0], [1.0])), [20, 20])
