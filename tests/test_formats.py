@@ -51,7 +51,8 @@ def test_a_stored_pretraining_run_has_its_teacher_and_can_be_started_from(one_ra
     teacher, student = one_rank.run(teacher_and_student)[0]
     assert 0 < np.abs(teacher - student).max() < 0.01
     keys = f"init={STORED}/3/pretrain", "model.stem_width=2", "model.token_width=4", "train.steps=1"
-    assert summary(one_rank.train(STORED / "3/data", tmp_path, *keys))["start"]["new"] == ["head", "bias"]
+    new = summary(one_rank.train(STORED / "3/data", tmp_path, *keys))["start"]["new"]
+    assert new == ["mixer", "head", "slopes", "bias"]
 
 
 def checkpoint_weights(run):

@@ -72,8 +72,9 @@ def write_results(
         splits["calibration"].folds = fold_of_each(job.dataset, len(job.folds), config.seed)
     joint, task = config.band.rule == "joint", splits["val"].answering
     calibration = splits["calibration"].score(model, final=True, joint=joint).units
-    prices = price_of_limits(splits["val"].score(model, final=True, joint=joint), config.band)
-    limits = task.limits(config.band, prices, min(side.units for side in calibration))
+    units = min(side.units for side in calibration)
+    prices = price_of_limits(splits["val"].score(model, final=True, joint=joint), config.band, units)
+    limits = task.limits(config.band, prices, units)
     traits = [splits[name].traits(model, CASES) for name in ("train", "val")]
     familiarity = Familiarity.fit(model.architecture, *traits)
     band = dataclasses.replace(certify_classes(calibration, limits, pixels=task.pixels), folds=len(job.folds))

@@ -3,6 +3,7 @@
 import gc
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import deepspeed
@@ -18,7 +19,7 @@ from pnpscale.engine.assembly import Fragment, assembled
 from pnpscale.engine.optimizer import ShardOptimizer, muon_matrices
 from pnpscale.engine.teacher import Teacher
 from pnpscale.model.memory import LARGEST_BUCKET, bucket_elements
-from pnpscale.model.operator import Operator, parameter_shapes
+from pnpscale.model.operator import Operator, in_parts, parameter_shapes
 from pnpscale.model.snapshot import MOMENTS, Snapshot, roles
 from pnpscale.objectives.objective import Objective
 from pnpscale.system import ranks
@@ -75,9 +76,9 @@ class Engine:
         objective.begin_step(self.step)
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
-        shares = []
+        shares, network = [], partial(in_parts, self._engine, self.architecture)
         for part in parts:
-            loss = objective.loss(self._engine, part, self.teacher) / batch_size
+            loss = objective.loss(network, part, self.teacher) / batch_size
             self._engine.backward(loss * (ranks.count() * len(parts)))  # undoes DeepSpeed's two averages
             self._engine.step()
             shares.append(loss.detach())

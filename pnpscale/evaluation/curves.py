@@ -59,11 +59,14 @@ def risk_coverage(cases: Classes) -> Series:
     return {"coverage": (answered / answered[-1])[kept].tolist(), "risk": (wrong / answered)[kept].tolist()}
 
 
-def price_of_limits(validation: Scores, config: BandConfig) -> Series:
+def price_of_limits(validation: Scores, config: BandConfig, calibration_units: int) -> Series:
     """The share that the band would leave undecided at other values of ε.
 
     No calibration case takes part, so that those can certify whichever is chosen.
     """
+    # Evidence grows with the units, so this δ asks of the validation cases what the real one will of those.
+    share = min(side.units for side in validation.units) / max(calibration_units, 1)
+    config = dataclasses.replace(config, delta=2 * np.clip((config.delta / 2) ** share, 1e-300, 0.4))
     scores, negatives, positives = _pooled(validation.cases)
     table: Series = {"epsilon": [], "undecided": []}
     for epsilon in LIMITS:

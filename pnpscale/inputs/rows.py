@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,11 @@ from pnpscale.system.errors import UserError
 from pnpscale.system.storage import locate
 
 SMALL_TABLE = 400  # rows
-RATE, LENGTH = 1e-3, 500  # rows are soon learned by heart
+RATE, FIELDS_RATE, LENGTH = 1e-3, 3e-3, 500  # rows are soon learned by heart
 ORDINARY = 1.0  # no scaled number below this is strange
 SHOWN_CHARACTERS = 240
-MIXED = 8  # features of each field that the token for all of them is made from
+MIXED, KNOTS = 8, 16
+SHORT_SHARE = 0.75  # of a batch of texts, the part that is not padded to its longest
 
 
 class Rows(Input):
@@ -46,8 +48,9 @@ class Rows(Input):
         self.trait_names = [*fields * 3, "the texts' lengths", "the texts' wording", "having an image"]
 
     def tokenizer(self, config: TrainConfig, backbone: str | None) -> "RowTokenizer":
-        own = self._encoding
-        return RowTokenizer(own.symbols, self._fields, own.words, own.usual_words, MIXED * (self._fields > 1))
+        own, fields = self._encoding, self._fields
+        sizes = own.symbols, fields, own.words, own.usual_words
+        return RowTokenizer(*sizes, MIXED * (fields > 1), KNOTS * (fields > 0))
 
     def for_model(
         self, own: Preprocessing, origin: Preprocessing | None, tokenizer: Tokenizer
@@ -60,7 +63,9 @@ class Rows(Input):
         )
 
     def unfit_parts(self, origin: Preprocessing) -> list[str]:
-        return [] if origin.rows == self._encoding else ["symbols", "slots", "row_projection", "mixer"]
+        return (
+            [] if origin.rows == self._encoding else ["symbols", "slots", "slopes", "row_projection", "mixer"]
+        )
 
     def check_fit(self, dataset: Dataset, splits: list[str]) -> None:
         packed = dataset.preprocessing.rows.columns if dataset.preprocessing.rows else {}
@@ -112,6 +117,8 @@ class Rows(Input):
         strength = min((SMALL_TABLE / cases) ** 0.5, 1)
         hidden = (hiding.abs() < config.dropout * torch.where(slots < fields, strength, 1)) & (symbols > 0)
         is_number = (slots < fields) & (batch["values"] != 0)
+        if tokenizer.mixed:
+            batch = batch | {"mixed": draws(fields * tokenizer.mixed).abs() >= config.dropout}
         return batch | {
             "symbols": torch.where(hidden, (FIRST_UNKNOWN + slots) * (slots < fields), symbols),
             "values": (batch["values"] + strength * config.noise * noise * is_number).masked_fill(hidden, 0),
@@ -140,6 +147,7 @@ class RowTokenizer(Tokenizer):
     words: int  # at most
     usual_words: int  # what costs are counted for
     mixed: int = 0  # if so many features of each field make one more token, in which fields interact at once
+    knots: int = 0  # of the broken line along which a number's embedding may move, as in TabM
 
     @property
     def tokens(self) -> int:
@@ -152,7 +160,8 @@ class RowTokenizer(Tokenizer):
         return ({"mixer": mixer} if self.mixed else {}) | {"row_projection": own}
 
     def ungated(self, width: int) -> dict[str, tuple[int, ...]]:
-        return {"symbols": (self.symbols, width), "slots": (self.fields + self.words, width)}
+        slopes = {"slopes": (self.fields, self.knots, width)} if self.knots else {}
+        return {"symbols": (self.symbols, width), "slots": (self.fields + self.words, width), **slopes}
 
     def __call__(self, model: Parts, batch: Batch) -> tuple[Tensor, list[Tensor]]:
         """A slot's vector is a number's direction, or a word's position."""
@@ -162,12 +171,31 @@ class RowTokenizer(Tokenizer):
             functional.embedding(symbols, model.get_parameter("symbols"))
             + values[..., None] * slots[: values.shape[1]]
         )
+        if self.knots:
+            ramps = _ramps(values[:, : self.fields], self.knots)
+            bends = torch.einsum("cfk,fkw->cfw", ramps, model.get_parameter("slopes")[: ramps.shape[1]])
+            embedded = embedded + functional.pad(bends, (0, 0, 0, values.shape[1] - bends.shape[1]))
         tokens = model.through(embedded, "row_projection", present=symbols > 0)
         if not self.mixed:
             return tokens, []
         fields = (embedded * (symbols > 0)[..., None])[:, : self.fields, : self.mixed]
-        fields = functional.pad(fields, (0, 0, 0, self.fields - fields.shape[1])).flatten(1)[:, None]
-        return torch.cat([tokens, model.through(fields, "mixer", present=self.present(batch)[-1])], 1), []
+        fields = functional.pad(fields, (0, 0, 0, self.fields - fields.shape[1])).flatten(1)
+        if "mixed" in batch:
+            fields = fields * batch["mixed"][:, : fields.shape[1]]
+        mixed = model.through(fields[:, None], "mixer", present=self.present(batch)[-1])
+        return torch.cat([tokens, mixed], 1), []
+
+    def by_length(self, batch: Batch) -> list[tuple[Tensor, Batch]]:
+        symbols = batch["symbols"]
+        if not self.words or symbols.is_cuda:  # a GPU would have to wait for the lengths
+            return []
+        ends = ((symbols > 0) * torch.arange(1, symbols.shape[1] + 1)).amax(1)
+        order, short = ends.argsort(stable=True), int(SHORT_SHARE * len(ends))
+        parts = []
+        for rows in (order[: max(short, 1)], order[short:]):  # always two, since all ranks must agree
+            own, end = {name: tensor[rows] for name, tensor in batch.items()}, max(int(ends[rows].max()), 1)
+            parts.append((rows, own | {name: own[name][:, :end] for name in ("symbols", "values")}))
+        return parts
 
     def present(self, batch: Batch) -> list[Tensor]:
         fields, words = batch["symbols"][:, : self.fields] > 0, batch["symbols"][:, self.fields :] > 0
@@ -186,7 +214,15 @@ class RowTokenizer(Tokenizer):
         return 0, 3 * self.fields + 3
 
     def recipe(self, usual: tuple[float, int], frozen: bool) -> tuple[float, int]:
-        return RATE, LENGTH
+        return RATE if self.words else FIELDS_RATE, LENGTH
+
+
+def _ramps(values: Tensor, knots: int) -> Tensor:
+    """Each rises by 1 around its knot. They are densest where scaled numbers usually lie. 0 gives 0."""
+    places = [1.3 * NormalDist().inv_cdf((at + 0.5) / knots) for at in range(knots)]
+    offsets = torch.tensor(places).to(values, non_blocking=True)
+    rising = ((values[..., None] - offsets) * knots / 4).clamp(-0.5, 0.5)
+    return rising - (-offsets * knots / 4).clamp(-0.5, 0.5)
 
 
 def _columns(batch: Batch, fields: int) -> list[Tensor]:

@@ -99,6 +99,10 @@ class Tokenizer(ABC):
     def traits(self, batch: Batch, maps: list[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """The numbers by which a case is compared with others: learned, fixed and ranged ones, or NaN."""
 
+    def by_length(self, batch: Batch) -> list[tuple[Tensor, Batch]]:
+        """Parts of a training batch that need less padding, with their rows. Empty if there are none."""
+        return []
+
     @property
     def trait_counts(self) -> tuple[int, int]:
         """Of the fixed and the ranged ones."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -116,6 +116,14 @@ def standardised(plan: EncoderPlan, weights: dict[str, Tensor], images: Tensor) 
 
 def plan_for(name: str, shape: Shape, tokens: int, dense: bool) -> EncoderPlan:
     """For about so many tokens, in the proportions of `shape`."""
+    patch, width, heads, hidden, blocks = _sizes(name)
+    own = [patch * max(round(side * (tokens / math.prod(shape)) ** 0.5), 1) for side in shape]
+    return EncoderPlan(name, own, patch, width, heads, hidden, blocks, dense)
+
+
+@cache
+def _sizes(name: str) -> tuple[int, int, int, int, int]:
+    """The patch, width, heads, hidden units and blocks."""
     import timm  # slow to import
 
     settings_of(name)
@@ -133,17 +141,7 @@ def plan_for(name: str, shape: Shape, tokens: int, dense: bool) -> EncoderPlan:
     ):
         raise UserError(f"{name} is no plain vision transformer. Use model.backbone={name} freeze=true.")
     patch, block = network.patch_embed.patch_size[0], network.blocks[0]
-    own = [patch * max(round(side * (tokens / math.prod(shape)) ** 0.5), 1) for side in shape]
-    return EncoderPlan(
-        name,
-        own,
-        patch,
-        network.embed_dim,
-        block.attn.num_heads,
-        block.mlp.fc1.out_features,
-        len(network.blocks),
-        dense,
-    )
+    return patch, network.embed_dim, block.attn.num_heads, block.mlp.fc1.out_features, len(network.blocks)
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """f = h ∘ POOL ∘ (ATT ∘ GMLP)^K ∘ T, where the inputs give T and the task gives h."""
 
 import zlib
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import torch
@@ -121,6 +122,15 @@ def _pooled(tokens: Tensor, present: list[Tensor]) -> Tensor:
     return (tokens * (shares / shares.sum(1, keepdim=True).clamp_min(1))[..., None].to(tokens)).sum(1)
 
 
+def in_parts(network: Callable[[Batch], Outputs], architecture: Architecture, batch: Batch) -> Outputs:
+    """What `network` gives for the batch, from parts whose texts are of like length."""
+    if not (parts := [part for each in architecture.tokenizers.values() for part in each.by_length(batch)]):
+        return network(batch)
+    order = torch.cat([rows for rows, _ in parts]).argsort()[: len(next(iter(batch.values())))]
+    outputs = zip(*(network(part) for _, part in parts), strict=True)
+    return Outputs(*(torch.cat(kind)[order] for kind in outputs))
+
+
 def blank(architecture: Architecture) -> Operator:
     """A model with shapes but no storage."""
     with torch.device("meta"):
@@ -134,8 +144,8 @@ def parameter_shapes(architecture: Architecture) -> dict[str, torch.Size]:
 def initial_value(name: str, shape: torch.Size, *seed: int) -> Tensor:
     """A tensor's starting value, which depends on its name and the seed alone."""
     role = name.rpartition(".")[2]
-    if role in ("bias", "gate", "scale"):
-        return torch.zeros(shape) if role == "bias" else torch.ones(shape)
+    if role in ("bias", "slopes", "gate", "scale"):
+        return torch.zeros(shape) if role in ("bias", "slopes") else torch.ones(shape)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{name} {seed}".encode()))
     deviation = 0.02 if role in ("position", "symbols", "slots") else shape[1:].numel() ** -0.5
     return torch.randn(shape, generator=generator) * deviation

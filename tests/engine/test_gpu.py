@@ -17,6 +17,7 @@ from pnpscale.data.dataset import Dataset
 from pnpscale.deploy.bundle import load_bundle
 from pnpscale.engine import checkpoints
 from pnpscale.engine.trainer import Trainer
+from pnpscale.inputs.combined import Inputs
 from pnpscale.model.snapshot import first_snapshot
 from pnpscale.sen.edits import Edit, edited
 from pnpscale.system import ranks
@@ -193,9 +194,8 @@ def test_a_saved_model_answers_as_on_the_cpu(gpu_rank, on_cpu, phantoms, tmp_pat
 def batch_sizes(model):
     bundle = load_bundle(locate(model), "cuda")
     preprocessing = dataclasses.replace(bundle.description.preprocessing, shape=[512, 512])
-    description = dataclasses.replace(bundle.description, preprocessing=preprocessing)
     return [
-        dataclasses.replace(bundle, description=description, model=model).batch_size
+        dataclasses.replace(bundle, inputs=Inputs(preprocessing), model=model).batch_size
         for model in (bundle.model, load_bundle(locate(model), "cpu").model)
     ]
 

@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -184,4 +182,4 @@ def test_frozen_weights_stay_exactly_as_they_were_pretrained(
     assert "head" in parts["new"]
     assert edits_made(tmp_path)
     assert not kept & {layer for _, layer, _, _ in edits_made(tmp_path)}
-    assert json.loads((tmp_path / "model/model.json").read_text())["architecture"]["prototypes"] == 0
+    assert "prototypes" in before.keys() - after.keys()

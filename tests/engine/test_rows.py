@@ -5,13 +5,16 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import pnpscale
 from pnpscale.config.cli import parse
 from pnpscale.config.deploy import EvaluateConfig, ExportConfig, PredictConfig
+from pnpscale.deploy.bundle import as_tensors, load_bundle
 from pnpscale.deploy.evaluate import evaluate
 from pnpscale.deploy.export import export
 from pnpscale.deploy.predict import write_predictions
+from pnpscale.model.operator import in_parts
 from pnpscale.run.report import write_run_report
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import locate
@@ -85,6 +88,21 @@ def test_texts_keep_their_order_though_they_are_batched_by_length(one_rank, tmp_
     monkeypatch.setattr("pnpscale.deploy.bundle.MOST_CASES", 3)
     assert np.std(alone) > 1e-3
     assert probabilities(model.predict(rows)) == pytest.approx(alone, abs=1e-6)
+
+
+@pytest.mark.parametrize("count", [1, 2, 11])
+def test_a_training_batch_in_parts_by_length_gives_what_the_whole_does(mixed, count):
+    bundle, widths = load_bundle(locate(mixed / "run")), []
+    arrays = pnpscale.load(mixed / "run").encode([row | {"Scan": None} for row in clinic(count)])
+    (batch,) = bundle.scorer.pieces(bundle.inputs.scaled(as_tensors(arrays)))
+
+    def network(part):
+        widths.append(part["symbols"].shape[1])
+        return bundle.model(part)
+
+    parts = in_parts(network, bundle.model.architecture, batch)
+    torch.testing.assert_close(parts.logits, bundle.model(batch).logits)
+    assert widths == sorted(widths) and widths[-1] < batch["symbols"].shape[1]
 
 
 def test_evaluate_reads_another_pack_with_the_models_own_vocabulary(mixed, tmp_path):

@@ -18,7 +18,9 @@ from tests.harness import job
 
 
 def study(phantoms, folder, *keys):
-    config = parse("study", StudyConfig, [f"data.path={phantoms}", f"run.dir={folder}", *keys])
+    config = parse(
+        "study", StudyConfig, [f"data.path={phantoms}", f"run.dir={folder}", "model.backbone=none", *keys]
+    )
     return planned(config, baseline(config), "CPU")
 
 

@@ -12,8 +12,8 @@ from tests.cluster.processes import Program
 
 WORKER = """
 import sys, time
-from pnpscale.lease import follow
-from pnpscale.storage import locate
+from pnpscale.system.lease import follow
+from pnpscale.system.storage import locate
 stop_requested = follow(locate(sys.argv[1]), sys.argv[2], float(sys.argv[3]), 0.01)
 print("following", flush=True)
 while not stop_requested():
