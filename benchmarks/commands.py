@@ -7,6 +7,7 @@ The images are crops of the chest X-rays, packed at 32 px. A row has 20 numbers,
 
 import contextlib
 import csv
+import io
 import subprocess
 import sys
 import time
@@ -15,11 +16,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import psutil
+from PIL import Image
 
 from benchmarks.pack import write_source
 from benchmarks.runs import row, saved, table
 from pnpscale.decode.files import list_images
-from pnpscale.decode.images import decode
 
 USUAL = {"images": 3_000, "rows": 10_000}
 SHORT = "train.steps=10", "sen.validations=2"
@@ -31,7 +32,11 @@ def source(sources: Path, folder: Path, kind: str, count: int) -> tuple[Path, li
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / ("source.zip" if kind == "images" else "source.csv")
     if kind == "images" and not path.exists():
-        write_source(path, [decode(file.read()) for file in list_images(f"{sources}/pneumonia.zip")], count)
+        write_source(
+            path,
+            [Image.open(io.BytesIO(file.read())) for file in list_images(f"{sources}/pneumonia.zip")],
+            count,
+        )
     elif not path.exists():
         random = np.random.default_rng(0)
         texts = pd.read_csv(sources / "sms_spam.tsv", sep="\t", quoting=csv.QUOTE_NONE, keep_default_na=False)

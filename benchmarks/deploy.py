@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-from benchmarks.runs import command, packed, whole_command
+from benchmarks.runs import PLAIN, command, packed, whole_command
 from pnpscale.decode.files import list_images
 
 PEER = """
@@ -52,8 +52,8 @@ def speed(sources: Path, out: Path, run: Path) -> None:
 
 
 def main(sources: Path, out: Path) -> None:
-    data = packed(sources, out, "pneumonia")
-    whole_command(data, run := out / f"default/{data.name}-0", "seed=0")
+    data = packed(sources, out, "pneumonia", 64)
+    whole_command(data, run := out / f"plain/{data.name}-0", "seed=0", *PLAIN)
     speed(sources, out, run)
 
 

@@ -20,7 +20,6 @@ import numpy as np
 from PIL import Image
 
 from pnpscale.decode.files import list_images
-from pnpscale.decode.images import decode
 
 EVERY = 100
 
@@ -43,7 +42,15 @@ def write_source(path: Path, originals: list[Image.Image], count: int) -> None:
 
 
 def measure(source: Path, out: Path, count: int) -> None:
-    command = [sys.executable, "-m", "pnpscale.pack", f"source={source}", f"out={out}", "positive=a"]
+    command = [
+        sys.executable,
+        "-m",
+        "pnpscale.pack",
+        f"source={source}",
+        f"out={out}",
+        "positive=a",
+        "size=64",
+    ]
     start = time.perf_counter()
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     seconds = time.perf_counter() - start
@@ -62,7 +69,7 @@ def measure(source: Path, out: Path, count: int) -> None:
 
 
 def main(folder: str, *counts: str) -> None:
-    originals = [decode(file.read()) for file in list_images(f"{folder}/pneumonia.zip")]
+    originals = [Image.open(io.BytesIO(file.read())) for file in list_images(f"{folder}/pneumonia.zip")]
     print(
         "| Images | Seconds | Core-ms per image | Cores busy | Peak MiB | Copies found |\n"
         + "| --- " * 6

@@ -10,8 +10,8 @@ import torch
 from torch.nn import functional
 
 from benchmarks.usual_loader import endless_batches
-from pnpscale.model.architecture import Architecture
 from pnpscale.model.operator import Operator, initial_value
+from pnpscale.tasks import architecture_from_json
 
 
 def work(run: dict[str, Any]) -> None:
@@ -19,7 +19,7 @@ def work(run: dict[str, Any]) -> None:
 
     deepspeed.ops.__compatible_ops__ = {}  # as in pnpscale; otherwise it compiles for minutes
     torch.set_num_threads(run["threads"])
-    model, own = Operator(Architecture.from_json(run["architecture"])), run["batch_size"] // run["workers"]
+    model, own = Operator(architecture_from_json(run["architecture"])), run["batch_size"] // run["workers"]
     model.load_state_dict({name: initial_value(name, each.shape) for name, each in model.named_parameters()})
     settings = {
         "train_micro_batch_size_per_gpu": own,

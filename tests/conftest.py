@@ -2,6 +2,8 @@ import os
 import signal
 
 import pytest
+import safetensors.torch
+import torch
 
 from pnpscale.data.phantoms import pack_phantoms
 from pnpscale.system.storage import locate
@@ -30,3 +32,16 @@ def one_rank(tmp_path_factory):
 def two_ranks(tmp_path_factory):
     with Ranks(2, tmp_path_factory.mktemp("ranks")) as ranks:
         yield ranks
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random network of DINOv2's architecture, and the keys that choose it."""
+    import timm  # slow to import
+
+    torch.manual_seed(0)
+    network, file = timm.create_model("test_vit"), tmp_path_factory.mktemp("vit") / "vit.safetensors"
+    for parameter in network.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    safetensors.torch.save_file(network.state_dict(), file)
+    return ["model.backbone=frozen:test_vit", f"model.backbone_file={file}"]

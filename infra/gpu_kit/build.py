@@ -18,7 +18,7 @@ CODE = ("pnpscale", "configs", "tests", "benchmarks", "pyproject.toml")
 LIBRARIES = """annotated-types antlr4-python3-runtime braceexpand cloudpickle deepspeed einops hjson
 hydra-core iniconfig joblib msgpack narwhals numpy omegaconf packaging pathlib-abc pillow pluggy psutil
 py-cpuinfo pydantic pydantic-core pygments pytest pytest-timeout pyyaml safetensors scikit-learn scipy
-threadpoolctl tokenizers tqdm typing-extensions typing-inspection universal-pathlib webdataset zlib-ng"""
+threadpoolctl timm tokenizers tqdm typing-extensions typing-inspection universal-pathlib webdataset zlib-ng"""
 XZ = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 9}]  # the first is for machine code
 UNUSED = """*/**/tests */**/*.pyi bin deepspeed/ops/csrc scipy/io sklearn/datasets sklearn/ensemble PIL/_avif*
 pillow.libs/libavif* torchvision.libs/lib[!c]* torchvision/image.so"""

@@ -60,6 +60,9 @@ class OptimizationConfig:
         1, "Parts in which each worker takes its share of a batch, to save memory.", least=1
     )
     recompute: bool = setting(False, "Compute activations again in the backward pass, to save memory.")
+    compile: bool | None = setting(
+        None, "On a GPU, compile each layer. Default: in a long run, if there is a C compiler."
+    )
     optimizer: str | None = setting(
         None,
         "Default: muon where the model learns its own convolutions on images alone, and otherwise adamw.",

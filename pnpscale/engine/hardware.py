@@ -1,5 +1,7 @@
 """What the hardware does well, and how much it holds."""
 
+import os
+import shutil
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +16,7 @@ from pnpscale.system import ranks
 from pnpscale.system.devices import CPU, gpu_memory
 
 USABLE = 0.85  # of the memory; the rest is for the runtime and for fragmentation
+REPAYS_COMPILING = 3e16  # FLOPs of a run per GPU, which take an H100 five minutes without it
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -28,6 +31,16 @@ def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def compiles(job: Job) -> bool:
+    """Not at stage 3, where weights change their shape within a step."""
+    if ranks.device().type != "cuda" or job.config.zero.stage == 3:
+        return False
+    if job.config.train.compile is not None:
+        return job.config.train.compile
+    long = job.steps * job.step_flops(job.architecture) / ranks.count() > REPAYS_COMPILING
+    return long and any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))  # as Triton looks for one
 
 
 def memory_check(job: Job, dtype: torch.dtype) -> Callable[[Architecture], bool]:

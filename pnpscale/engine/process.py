@@ -19,8 +19,9 @@ def joined(rendezvous: str, rank: int, ranks: int, threads: int, gpu: int | None
     # DeepSpeed takes LOCAL_RANK as the number of the GPU.
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK=str(rank if gpu is None else gpu))
     os.environ["DS_ACCELERATOR"] = "cpu" if gpu is None else "cuda"
-    # Nothing here is compiled, and DeepSpeed's decorators would take a second to import the compiler.
-    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    # Nothing is compiled on a CPU, and DeepSpeed's decorators would take a second to import the compiler.
+    if gpu is None:
+        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
     # At stage 3 DeepSpeed sets this one off hundreds of times a step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     torch.set_num_threads(threads)

@@ -13,7 +13,7 @@ import torch
 
 from pnpscale.engine import checkpoints
 from pnpscale.engine.feed import batches, starting_snapshot
-from pnpscale.engine.hardware import choose_dtype, memory_check
+from pnpscale.engine.hardware import choose_dtype, compiles, memory_check
 from pnpscale.engine.results import Totals, held_out, whole_weights, write_results
 from pnpscale.engine.tracking import Tracker
 from pnpscale.engine.zero import Engine
@@ -46,7 +46,7 @@ class Trainer:
         self.objective = job.task.objective(
             job.config, job.counts, steps, job.batch_size, state.get("objective", {})
         )
-        self.engine = Engine(snapshot, job.config, dtype, job.optimizer)
+        self.engine = Engine(snapshot, job.config, dtype, job.optimizer, compiles(job))
         reader = job.reader(
             "train", job.task.repeats(job.config, job.counts), all_cases=not job.task.labelled
         )
@@ -198,7 +198,7 @@ class Trainer:
 
     def _rebuild(self, snapshot: Snapshot, dtype: torch.dtype) -> None:
         self.engine.close()
-        self.engine = Engine(snapshot, self.config, dtype, self.job.optimizer)
+        self.engine = Engine(snapshot, self.config, dtype, self.job.optimizer, compiles(self.job))
 
     def _count_time(self) -> None:
         before, self._clock = self._clock, time.monotonic()

@@ -31,9 +31,18 @@ compiler.compile = lambda: compiler.dummy_decorator
 
 
 class Engine:
-    def __init__(self, snapshot: Snapshot, config: TrainConfig, dtype: torch.dtype, optimizer: str) -> None:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        config: TrainConfig,
+        dtype: torch.dtype,
+        optimizer: str,
+        compiled: bool = False,
+    ) -> None:
         self.architecture, self.step, self.dtype = snapshot.architecture, snapshot.step, dtype
         self.model = Operator(snapshot.architecture, config.train.recompute)
+        for unit in self.model.units.values():
+            unit.compiled = compiled
         self._parameters = dict(self.model.named_parameters())
         settings = _settings(config, dtype, bucket_elements(snapshot.architecture))
         self._stage = settings["zero_optimization"]["stage"]

@@ -1,6 +1,7 @@
 """The gated unit: expand, gate, contract. Features are always on the last axis."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import ClassVar
 
 import torch
@@ -27,6 +28,7 @@ class GatedUnit(nn.Module):
         super().__init__()
         self.layer, self.groups = layer, groups
         self.probe: Probe | None = None
+        self.compiled = False
         hidden = groups * layer.group_size
         self.weight = nn.Parameter(torch.empty(self.weight_shape(hidden)))
         self.bias = nn.Parameter(torch.empty(hidden))
@@ -45,6 +47,11 @@ class GatedUnit(nn.Module):
         return functional.silu(expanded)
 
     def forward(self, x: Tensor, present: Present = None) -> Tensor:
+        # Each shape is compiled anew: other passes than a step's are too short, and texts vary in length.
+        in_step = self.compiled and torch.is_grad_enabled() and not self.probe and present is None
+        return (_compiled() if in_step else GatedUnit.compute)(self, x, present)
+
+    def compute(self, x: Tensor, present: Present) -> Tensor:
         expanded = self.expand(x, present)
         hidden = self.activate(expanded)
         if self.probe:
@@ -58,6 +65,13 @@ class GatedUnit(nn.Module):
 
     def _gated(self, tensor: Tensor) -> Tensor:
         return (tensor.unflatten(-1, (self.groups, -1)) * self.gate[:, None]).flatten(-2)
+
+
+@cache
+def _compiled() -> Callable[[GatedUnit, Tensor, Present], Tensor]:
+    """Units of one shape share their kernels, so an edit compiles only the units that it has changed."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
+    return torch.compile(GatedUnit.compute, dynamic=False)
 
 
 class ConvolutionUnit(GatedUnit):
@@ -77,13 +91,26 @@ class ConvolutionUnit(GatedUnit):
         )
 
     def activate(self, expanded: Tensor) -> Tensor:
-        # In bf16, the CPU's kernel is five times slower on groups that do not fill its registers.
-        dtype = torch.float32 if expanded.is_cpu and self.layer.group_size % 16 else expanded.dtype
-        image, scale, bias = expanded.permute(0, 3, 1, 2).to(dtype), self.scale.to(dtype), self.bias.to(dtype)
         # Within one group of one sample, so neither an edit nor the number of workers changes the result.
-        normalised = functional.group_norm(image, self.groups, scale, bias).to(expanded.dtype)
+        normalised = (
+            self._by_moments if torch.compiler.is_compiling() and self.compiled else self._by_kernel
+        )(expanded)
         # Without a batch norm, Adam would turn the features' mean into a constant that drowns them.
-        return functional.silu(normalised).sub_(SILU_MEAN).permute(0, 2, 3, 1)
+        return functional.silu(normalised).sub_(SILU_MEAN).to(expanded.dtype)
+
+    def _by_kernel(self, x: Tensor) -> Tensor:
+        # In bf16, the CPU's kernel is five times slower on groups that do not fill its registers.
+        dtype = torch.float32 if x.is_cpu and self.layer.group_size % 16 else x.dtype
+        image, scale, bias = x.permute(0, 3, 1, 2).to(dtype), self.scale.to(dtype), self.bias.to(dtype)
+        return functional.group_norm(image, self.groups, scale, bias).to(x.dtype).permute(0, 2, 3, 1)
+
+    def _by_moments(self, x: Tensor) -> Tensor:
+        """The same, as sums that a compiler can take along the channels, which lie side by side."""
+        x, groups = x.float(), (len(x), self.groups, -1)
+        mean, square = (each.mean((1, 2)).view(groups).mean(2, True) for each in (x, x * x))
+        slope = ((square - mean * mean).clamp_min(0) + self.epsilon).rsqrt() * self.scale.view(groups[1:])
+        offset = self.bias.view(groups[1:]) - mean * slope
+        return x * slope.view(len(x), 1, 1, -1) + offset.view(len(x), 1, 1, -1)
 
 
 class AttentionUnit(GatedUnit):

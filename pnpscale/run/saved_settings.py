@@ -20,6 +20,7 @@ MAY_CHANGE = (
     "zero.",
     "train.accumulation",
     "train.recompute",
+    "train.compile",
     "train.log_every",
     "train.defaults",
     "sen.max_memory",

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.torch
 import timm
 import torch
 from torch.nn import functional
@@ -26,17 +25,6 @@ from pnpscale.run.saved_settings import earlier_settings
 from pnpscale.system.storage import locate
 from tests.data.examples import pack_files, pictures, two_classes
 from tests.harness import SHORT, losses, reader_of, summary
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    """A random network of DINOv2's architecture, and the keys that choose it."""
-    torch.manual_seed(0)
-    network, file = timm.create_model("test_vit"), tmp_path_factory.mktemp("vit") / "vit.safetensors"
-    for parameter in network.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    safetensors.torch.save_file(network.state_dict(), file)
-    return ["model.backbone=frozen:test_vit", f"model.backbone_file={file}"]
 
 
 @pytest.fixture(scope="module")

@@ -76,6 +76,16 @@ def test_mixed_rows_in_bf16_follow_a_cpu_run(gpu_rank, one_rank, tmp_path, comma
     assert rounded == pytest.approx(exact, rel=0.1)
 
 
+@pytest.mark.parametrize("keys", [["folds=2"], ["task=segment", "band.epsilon=0.2"]])
+def test_a_frozen_backbone_follows_a_cpu_run(gpu_rank, one_rank, phantoms, tiny, tmp_path, keys):
+    run = *tiny, *keys, "train.steps=3", "sen.interval=3"
+    cpu, gpu = (
+        one_rank.train(phantoms, tmp_path / "cpu", *run),
+        gpu_rank.train(phantoms, tmp_path / "gpu", *run),
+    )
+    assert summary(gpu)["test"]["loss"] == pytest.approx(summary(cpu)["test"]["loss"], abs=2e-3)
+
+
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_edits_give_the_same_tensors(gpu_rank, one_rank, stage):
     plans = random_edits(architecture(), np.random.default_rng(stage), 2)
