@@ -3,14 +3,12 @@
 usage: python -m benchmarks.gpu PACK OUT
 
 PACK is a pack of gray images, which are enlarged for this. Without a GPU a small model stands in, so that
-the benchmark itself can be tried. Each line is printed as it is measured, with the slowest last.
+the benchmark itself can be tried. Each line is printed as it is measured.
 """
 
 import io
 import json
-import os
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -74,53 +72,34 @@ def recipe(job: Job, shard: Path) -> float:
 
 
 def inspected(job: Job) -> dict[str, Any]:
-    """Where a step's time goes, and what becomes of memory. On a CPU, that is the whole process's."""
-
+    """Our speed, where a step's time goes, and what becomes of memory. On a CPU, that is the process's."""
     torch.set_num_threads(usable_cores())
     used = torch.cuda.memory_allocated if GPU else lambda: psutil.Process().memory_info().rss
     run = Trainer(job)
-    run.take_steps(WARM_UP)
+    first = 1 / per_second(lambda: run.take_steps(WARM_UP))
+    rate = (STEPS - WARM_UP) * job.batch_size * per_second(lambda: run.take_steps(STEPS))
     with profile() as profiler:
-        run.take_steps(WARM_UP + PROFILED_STEPS)
+        run.take_steps(STEPS + PROFILED_STEPS)
     kind, own_time = (
         (DeviceType.CUDA, "self_device_time_total") if GPU else (DeviceType.CPU, "self_cpu_time_total")
     )
     times = {
         each.key: getattr(each, own_time) for each in profiler.key_averages() if each.device_type == kind
     }
-    before = used()
+    before, after_edits = used(), []
     for number in range(EDITS):
         edit = Edit("gmlp0", "prune" if number % 2 else "grow", [100 + number // 2], "")
         run._rebuild(spread(edited(run.engine.snapshot(), [edit], 0)), DTYPE)
-        run.take_steps(run.engine.step + 1)
+        after_edits.append(1 / per_second(lambda: run.take_steps(run.engine.step + 1)))
     return {
+        "rate": rate,
+        "first": first,
+        "after_edit": max(after_edits),
         "times": times,
         "before": before,
         "after": used(),
         "peak": torch.cuda.max_memory_allocated() if GPU else used(),
     }
-
-
-def compiled(job: Job) -> dict[str, float]:
-    """With torch.compile on each gated unit. After an edit, only a unit of a new shape is compiled again."""
-    os.environ["TORCHDYNAMO_DISABLE"] = "0"
-
-    torch.set_num_threads(usable_cores())
-    run = Trainer(job)
-
-    def compile_and_step() -> float:
-        began = time.perf_counter()
-        for unit in run.engine.model.units.values():
-            unit.compile(dynamic=False)
-        run.take_steps(run.engine.step + 1)
-        return time.perf_counter() - began
-
-    torch._dynamo.config.recompile_limit = 100  # all units share one `forward`
-    first = compile_and_step()
-    run.take_steps(WARM_UP)
-    rate = (job.steps - 1 - WARM_UP) * job.batch_size * per_second(lambda: run.take_steps(job.steps - 1))
-    run._rebuild(spread(edited(run.engine.snapshot(), [Edit("gmlp0", "grow", [100], "")], 0)), DTYPE)
-    return {"rate": rate, "first": first, "again": compile_and_step()}
 
 
 def main(pack: Path, out: Path) -> None:
@@ -131,33 +110,32 @@ def main(pack: Path, out: Path) -> None:
         row(name, rate, f"{rate / usual:.2f}×", f"{rate * model.training_flops / peak:.0%}")
 
     saved(out / "enlarged.json", enlarge, pack, out)
-    keys = *MODEL, "sen=fixed", "zero.stage=1", f"data.path={out}/data", f"train.steps={STEPS}"
-    muon, adamw = (
-        job_for(
-            *PLAIN, *keys, "run.checkpoint_seconds=1e9", f"run.dir={out}/{name}", f"train.optimizer={name}"
-        )
-        for name in ("muon", "adamw")
-    )
+    keys = *PLAIN, *MODEL, "sen=fixed", "zero.stage=1", f"data.path={out}/data", "run.checkpoint_seconds=1e9"
+
+    def job(optimizer: str, compiled: bool, steps: int = STEPS) -> Job:
+        own = f"train.optimizer={optimizer}", f"train.compile={compiled}", f"train.steps={steps}"
+        return job_for(*keys, *own, f"run.dir={out}/{optimizer}-{compiled}")
+
+    muon, adamw = job("muon", True, STEPS + PROFILED_STEPS + EDITS), job("adamw", True)
     model, peak = muon.architecture, measured("matrix", matrix_rate)
     usual = measured("recipe", recipe, adamw, out / "jpegs.tar")
     print(f"\n{model.parameters:,} parameters at {SIDE} px in {DTYPE}, {muon.batch_size} samples a step")
     table("", "Samples/s", "Of the recipe", f"Of {peak / 1e12:.3g} TFLOP/s")
     speed("The usual recipe", usual)
-    speed("pnpscale", measured("muon", ours, muon))
-    speed("pnpscale with AdamW", measured("adamw", ours, adamw))
-    speed("A bare loop with AdamW", measured("bare", bare, adamw))
     seen = measured("inspected", inspected, muon)
+    speed("pnpscale", seen["rate"])
+    speed("pnpscale with AdamW", measured("adamw", ours, adamw))
+    speed("pnpscale, not compiled", measured("eager", ours, job("muon", False)))
+    speed("A bare loop with AdamW", measured("bare", bare, adamw))
+    print(f"\nThe first steps took {seen['first']:.0f} s, and one after an edit {seen['after_edit']:.0f} s.")
     estimate = sum(muon.memory(model, 1, DTYPE.itemsize).values())
     most, before, after = (seen[name] / GIB for name in ("peak", "before", "after"))
-    print(f"\nPeak memory is {most:.2f} GiB, and the estimate {estimate / GIB:.2f}.")
+    print(f"Peak memory is {most:.2f} GiB, and the estimate {estimate / GIB:.2f}.")
     print(f"Between steps it is {before:.3f} GiB, and after {EDITS} edits {after:.3f}.\n")
     for name, spent in sorted(seen["times"].items(), key=lambda each: -each[1])[:KERNELS]:
         row(
             f"{spent / sum(seen['times'].values()):.1%}", f"{spent / 1e3 / PROFILED_STEPS:.1f} ms", name[:120]
         )
-    fused = measured("compiled", compiled, muon)
-    print(f"\nCompiling each unit took {fused['first']:.0f} s, and {fused['again']:.0f} s after an edit.")
-    speed("pnpscale, compiled", fused["rate"])
 
 
 if __name__ == "__main__":

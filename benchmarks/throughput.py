@@ -77,6 +77,7 @@ def recipe_run(job: Job, shard: Path, loaders: int, out: Path) -> dict[str, Any]
     """What `usual_recipe.work` takes."""
     workers = job.config.workers
     run = {"architecture": dataclasses.asdict(job.architecture), "shard": str(shard), "out": str(out)}
+    run["warm_up"] = WARM_UP
     run |= {"gpu": GPU, "bf16": torch.bfloat16 == DTYPE, "threads": max(usable_cores() // workers, 1)}
     return run | {"steps": job.steps, "batch_size": job.batch_size, "workers": workers, "loaders": loaders}
 

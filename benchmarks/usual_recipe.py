@@ -19,6 +19,7 @@ def work(run: dict[str, Any]) -> None:
 
     deepspeed.ops.__compatible_ops__ = {}  # as in pnpscale; otherwise it compiles for minutes
     torch.set_num_threads(run["threads"])
+    torch.backends.cudnn.benchmark = True
     model, own = Operator(architecture_from_json(run["architecture"])), run["batch_size"] // run["workers"]
     model.load_state_dict({name: initial_value(name, each.shape) for name, each in model.named_parameters()})
     settings = {
@@ -36,6 +37,8 @@ def work(run: dict[str, Any]) -> None:
         logits = engine({"images": pixels.to(model.dtype)}).logits[:, 0]
         engine.backward(functional.binary_cross_entropy_with_logits(logits, labels.to(logits)))
         engine.step()
+        if run["gpu"] and len(times) + 1 in (run["warm_up"], run["steps"]):  # the two times that count
+            torch.cuda.synchronize()
         times.append(time.time())
     if torch.distributed.get_rank() == 0:
         Path(run["out"]).write_text(json.dumps(times))

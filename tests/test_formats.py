@@ -1,5 +1,6 @@
 """What an earlier release stored must keep its meaning. Never regenerate tests/stored; add to it."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -13,6 +14,7 @@ import pnpscale
 from pnpscale.data.dataset import Dataset
 from pnpscale.data.reader import check_shards
 from pnpscale.deploy.bundle import load_bundle
+from pnpscale.deploy.known_cases import ALL_USES, known_among
 from pnpscale.engine import checkpoints
 from pnpscale.evaluation.monitor import GuardState
 from pnpscale.system.storage import locate
@@ -38,6 +40,24 @@ def test_a_stored_mixed_model_gives_its_stored_scores_on_stored_rows():
     cases = held_out(bundle, dataset, "test", 4)
     scores = cases.judge(bundle.model, bundle.safeguards).probabilities.tolist()
     assert scores == pytest.approx(json.loads((STORED / "3/mixed/scores.json").read_text()), abs=1e-5)
+
+
+def test_a_stored_ensemble_gives_its_stored_scores_and_knows_its_cases():
+    dataset, run = Dataset.open(STORED / "4/data"), STORED / "4/folds"
+    check_shards(dataset)
+    images = reader_of(dataset, "val").read(np.arange(4))["images"]
+    scores = [answer.probability for answer in pnpscale.load(run).predict(images)]
+    assert scores == pytest.approx(json.loads((run / "scores.json").read_text()), abs=1e-5)
+    elsewhere = [dataclasses.replace(cases, data="another pack") for cases in load_bundle(locate(run)).known]
+    assert known_among(dataset, "train", elsewhere, ALL_USES).all()
+    assert not known_among(dataset, "test", elsewhere, ALL_USES).any()
+
+
+@pytest.mark.slow
+def test_a_stored_folds_checkpoint_holds_its_member(two_ranks):
+    member = load_bundle(locate(STORED / "4/folds")).model.members[0]
+    expected = {name: weight.detach().numpy() for name, weight in member.named_parameters()}
+    np.testing.assert_equal(two_ranks.run(checkpoint_weights, "4/folds")[1], expected)
 
 
 def teacher_and_student():

@@ -86,6 +86,18 @@ def test_a_frozen_backbone_follows_a_cpu_run(gpu_rank, one_rank, phantoms, tiny,
     assert summary(gpu)["test"]["loss"] == pytest.approx(summary(cpu)["test"]["loss"], abs=2e-3)
 
 
+@pytest.mark.skipif(not REAL, reason="only a real GPU compiles")
+def test_a_compiled_run_follows_a_cpu_run_through_an_edit(gpu_rank, on_cpu, phantoms, tmp_path):
+    gpu_rank.train(phantoms, tmp_path, *BRIEF, *TASKS["classify"][1], "train.compile=true")
+    assert gpu_rank.run(compiled_graphs)[0]
+    assert edits_made(tmp_path) == edits_made(on_cpu["classify"]) != []
+    assert losses(tmp_path) == pytest.approx(losses(on_cpu["classify"]), abs=1e-3)
+
+
+def compiled_graphs():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_edits_give_the_same_tensors(gpu_rank, one_rank, stage):
     plans = random_edits(architecture(), np.random.default_rng(stage), 2)

@@ -53,3 +53,12 @@ def test_an_image_need_not_be_square_and_a_head_may_answer_several_questions():
     shape = architecture("segment", [20, 37])
     shape = dataclasses.replace(shape, task=dataclasses.replace(shape.task, questions=3))
     assert model_of(first_snapshot(shape, 0))(random_batch(shape, 2)).logits.shape == (2, 3, 20, 37)
+
+
+def test_the_norm_that_is_compiled_is_the_same_norm():
+    torch.manual_seed(0)
+    unit = model_of(first_snapshot(architecture(k_start=3), 0)).units["down0"]
+    for parameter in (unit.scale, unit.bias):
+        parameter.data.normal_()
+    x = 3 * torch.randn(2, 5, 7, len(unit.scale)) + 2
+    torch.testing.assert_close(unit._by_moments(x), unit._by_kernel(x), atol=1e-5, rtol=0)
