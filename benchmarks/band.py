@@ -74,6 +74,34 @@ def masks(random: Random) -> Band:
     return certify_classes(scores.units, BandConfig(), pixels=True)
 
 
+def folds(random: Random, features: int, ridge: float) -> Band:
+    """Five linear models on the 75 of a class's 100 patients that folds get. The errors are the ensemble's.
+
+    With as many features as training cases and no ridge, least squares is as unstable as it can be.
+    """
+    labels, held_out = np.arange(150) % 2, np.arange(150) // 2 % 5
+    signs, signal = 2 * labels - 1, APART * np.eye(features)[0]
+    x = random.normal(size=(150, features)) + signs[:, None] * signal
+    weights = [
+        np.linalg.solve(x[own].T @ x[own] + ridge * np.eye(features), x[own].T @ signs[own])
+        for own in (held_out != fold for fold in range(5))
+    ]
+    band = certify(expit((x * np.array(weights)[held_out]).sum(1)), labels)
+    assert band.certified
+    mean = np.mean(weights, 0)
+    centre, spread = mean @ signal, np.linalg.norm(mean)
+    lower, upper = (logit(band.lower) - centre) / spread, (logit(band.upper) + centre) / spread
+    return dataclasses.replace(band, lower=expit(lower + APART), upper=expit(upper - APART))
+
+
+def stable_folds(random: Random) -> Band:
+    return folds(random, 100, 200)
+
+
+def unstable_folds(random: Random) -> Band:
+    return folds(random, 120, 1e-3)
+
+
 def true_errors(lower: float, upper: float) -> tuple[float, float]:
     return ndtr(-APART - logit(upper)), ndtr(logit(lower) - APART)
 
@@ -111,7 +139,8 @@ def failures(simulate: Callable[[Random], Band]) -> float:
 
 
 def main() -> None:
-    for simulate in (independent, ties, patients, unequal_patients, masks, patients_overlooked):
+    kinds = independent, ties, patients, unequal_patients, masks, stable_folds, unstable_folds
+    for simulate in (*kinds, patients_overlooked):
         print(f"{simulate.__name__}: the guarantee fails in {failures(simulate):.1%}", flush=True)
     print(
         "| Cases per class | Ours | MAPIE, Holm | MAPIE, fixed sequence | Ours wider |\n" + "| --- " * 5 + "|"
