@@ -31,7 +31,8 @@ def fill_defaults(config: TrainConfig, dataset: Dataset, earlier: dict[str, Any]
         return
     own_data = bool(config.data.path) and task.labelled and not config.init
     if not config.model.backbone:
-        wanted = own_data and dataset.preprocessing.channels and (config.model.backbone_file or _downloaded())
+        at_hand = config.model.backbone_file or config.run.dry  # a dry run needs no weights
+        wanted = own_data and dataset.preprocessing.channels and (at_hand or _downloaded())
         config.model.backbone = FROZEN + BACKBONE if wanted else "none"
     if not config.data.crop and task.pixels and math.prod(shape) > LARGEST_WHOLE**2:
         config.data.crop = min(CROP, *shape)

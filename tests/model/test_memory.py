@@ -36,8 +36,9 @@ def test_recomputing_keeps_a_fraction_of_the_activations():
 
 def test_a_dry_run_of_the_largest_preset_writes_nothing(phantoms, tmp_path, capsys):
     keys = ["preset=cluster", f"data.path={phantoms}", f"run.dir={tmp_path}/run", "model.depth=20"]
-    dry_run(parse("train", TrainConfig, keys))
+    dry_run(parse("train", TrainConfig, [*keys, "run.dry=true"]))
     lines = capsys.readouterr().out.splitlines()
+    assert not any("Download" in line for line in lines)
     start, most = (int(cell.replace(",", "")) for cell in lines[2].split()[1:])
     assert "workers=64" in lines[0]
     assert start < 1e9 < most

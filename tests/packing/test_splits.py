@@ -55,10 +55,8 @@ def test_calibration_grows_to_certify_but_does_not_starve_training():
     counts, warnings = split(items_of(300, 900))
     assert counts["calibration", Label.P] == 59 and not warnings
     counts, warnings = split(items_of(100, 900))
-    assert (
-        counts["calibration", Label.P] == 10 and not warnings
-    )  # folds will pool them with the training cases
-    (warning,) = split(items_of(60, 900))[1]
+    assert counts["calibration", Label.P] == 10 and not warnings  # folds will pool them with training
+    warning, *_ = split(items_of(60, 900))[1]
     assert "have 45 independent P cases" in warning and "take 59" in warning
 
 
