@@ -43,6 +43,9 @@ class Engine:
         self.model = Operator(snapshot.architecture, config.train.recompute)
         for unit in self.model.units.values():
             unit.compiled = compiled
+        torch.backends.cudnn.benchmark = (
+            compiled  # trying each convolution's kernels repays as compiling does
+        )
         self._parameters = dict(self.model.named_parameters())
         settings = _settings(config, dtype, bucket_elements(snapshot.architecture))
         self._stage = settings["zero_optimization"]["stage"]
