@@ -14,6 +14,7 @@ _BY_MARK = {
 }
 _ORNAMENTS = re.compile(r"(?<=\d)[ '’](?=\d{3}(?!\d))| ?[%$€£] ?")
 _LIMIT = re.compile(r"([<≤>≥])=? ?(.*)")
+_AS_IN_ACCOUNTS = re.compile(r"^(?:\(([\d.,]+)\)|([\d.,]+)-)$")  # (1.5) and 1.5- are negative
 LARGEST = 1e100  # so that no statistic overflows
 
 
@@ -22,9 +23,9 @@ def readings(cell: str) -> dict[str, float]:
     if _PLAIN.fullmatch(cell) and len(cell) < 100:
         return dict.fromkeys("." if "." in cell else ".,", float(cell))
     text = _ORNAMENTS.sub("", " ".join(fold(cell).split()).replace("−", "-"))
-    if (limit := _LIMIT.fullmatch(text)) and not _LIMIT.match(
-        limit[2]
-    ):  # too low to measure is taken as half the limit
+    text = _AS_IN_ACCOUNTS.sub(r"-\1\2", text)
+    # Too low to measure is taken as half the limit.
+    if (limit := _LIMIT.fullmatch(text)) and not _LIMIT.match(limit[2]):
         return {
             mark: value - (abs(value) / 2 or 1) * (limit[1] in "<≤")
             for mark, value in readings(limit[2]).items()

@@ -79,8 +79,10 @@ def test_a_table_as_people_save_it_packs_as_the_clean_one(clean, tmp_path, varia
         (["0,125"], ",", 0.125),
         (["−1 234,5 €"], ";", -1234.5),
         (["12%"], ",", 12),
+        (["($1,234.50)"], ",", -1234.5),
+        (["2,5-"], ";", -2.5),
         (["1,5E-03"], ";", 0.0015),
-        *(([text], ",", None) for text in ("1e999", "inf", "1_0", "1.2.3", ".", "12 3", "<a")),
+        *(([text], ",", None) for text in ("1e999", "inf", "1_0", "1.2.3", ".", "12 3", "<a", "(.)", "1-2")),
     ],
 )
 def test_a_number_is_read_by_what_the_file_shows(cells, separator, value):

@@ -88,6 +88,8 @@ def _label_column(rows: Rows, config: PackConfig) -> str:
         for key in columns
         if wanted <= {part for cell in {row.get(key, "") for _, row in rows} for part in parts_of(cell)}
     ]
+    if not columns:
+        raise UserError("The label table has the images' names, but no column with their labels.")
     if len(fitting or columns) != 1:
         raise UserError(
             f"Say which column holds the labels with label_column=: {short_list(fitting or columns, 30)}."
