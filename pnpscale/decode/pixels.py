@@ -125,13 +125,16 @@ def _by_own_depth(array: np.ndarray) -> np.ndarray:
     """Without a scale for the set, white is the top of the least depth that fits."""
     if array.dtype == np.uint8:
         return array
-    values = np.nan_to_num(array.astype(np.float32), posinf=0, neginf=0)
+    values = array.astype(np.float32)  # the only copy, since an image may be huge
+    values[~np.isfinite(values)] = 0
     black, white = min(float(values.min()), 0), float(values.max())
     if black == 0 and white <= 1 and array.dtype.kind in "bf":
         white = 1
     elif black == 0 and white < 2**16:
         depth = next(bits for bits in (8, 10, 12, 14, 16) if white < 2**bits)
         # An 8-bit picture that was widened, however dark it is.
-        widened = (step for step in (257, 256) if depth > 8 and not (values % step).any())
+        widened = (step for step in (257, 256) if depth > 8 and not any((row % step).any() for row in values))
         white = 255 * next(widened, (2**depth - 1) / 255)
-    return np.rint((values - black) * (255 / ((white - black) or 1))).clip(0, 255).astype(np.uint8)
+    values -= black
+    values *= 255 / ((white - black) or 1)
+    return np.rint(values, out=values).clip(0, 255, out=values).astype(np.uint8)
