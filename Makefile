@@ -9,10 +9,14 @@ SOURCES ?= $(dir $(firstword $(wildcard data/pneumonia.zip ../*/data/pneumonia.z
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt uv
-	$(BIN)/uv pip install --quiet --python .venv --compile-bytecode --constraint constraints.txt --editable '.[dev]'
+# uv takes the version in .python-version, and fetches it if the machine lacks it.
+.venv/pyvenv.cfg: .python-version
+	$(PYTHON) -m venv --clear .uv
+	.uv/bin/pip install --quiet --constraint constraints.txt uv
+	.uv/bin/uv venv --quiet --clear --seed .venv
+
+.venv/installed: pyproject.toml constraints.txt .venv/pyvenv.cfg
+	.uv/bin/uv pip install --quiet --python .venv --compile-bytecode --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 train: install

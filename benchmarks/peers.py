@@ -60,7 +60,7 @@ def probe(source: str, data: str, side: str) -> dict[str, float]:
         features[split] = own.numpy(), dataset.index(split)["label"]
     training = list(map(np.concatenate, zip(features["train"], features["calibration"], strict=True)))
     models = [
-        make_pipeline(StandardScaler(), LogisticRegression(C=c, max_iter=500)).fit(*training)
+        make_pipeline(StandardScaler(), LogisticRegression(alpha=1 / c, max_iter=500)).fit(*training)
         for c in (0.003, 0.03, 0.3)
     ]
     best = min(

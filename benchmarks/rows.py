@@ -47,7 +47,7 @@ def peers(cases: pd.DataFrame, data: Path) -> dict[str, float]:
     trees = {"n_estimators": 1000, "learning_rate": 0.05, "colsample_bytree": 0.5, "verbose": -1, "n_jobs": 1}
     candidates = {
         "boosting": [LGBMClassifier(num_leaves=n, **trees).fit(*train, **stopping) for n in (4, 12, 31)],
-        "linear": [LogisticRegression(C=c, max_iter=2000).fit(*train) for c in (0.1, 1, 10, 100)],
+        "linear": [LogisticRegression(alpha=1 / c, max_iter=2000).fit(*train) for c in (0.1, 1, 10, 100)],
     }
     best = {
         name: min(models, key=lambda model: log_loss(val[1], model.predict_proba(val[0])))

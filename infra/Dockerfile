@@ -1,7 +1,7 @@
 # docker build --file infra/Dockerfile --tag REGISTRY/pnpscale:TAG .
-# CUDA 13.0 is what the pinned torch was built for. The devel image has nvcc, which DeepSpeed asks for its version.
+# The pinned torch brings its own CUDA 13 libraries. The devel image has nvcc, which DeepSpeed asks for its version.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
-COPY --from=ghcr.io/astral-sh/uv:0.14.0 /uv /usr/local/bin/
+COPY --from=ghcr.io/astral-sh/uv:0.14.1 /uv /usr/local/bin/
 
 # The autoscaler sets up workers with rsync and ssh, and KubeRay's probes use wget.
 RUN apt-get update \
@@ -10,7 +10,7 @@ RUN apt-get update \
 
 ENV UV_PYTHON_INSTALL_DIR=/opt/python UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 VIRTUAL_ENV=/opt/venv
 ENV PATH=/opt/venv/bin:$PATH
-RUN uv venv --python 3.11.13 /opt/venv
+RUN uv venv --python 3.14 /opt/venv
 
 # Dependencies first, so that a change to the code rebuilds only the last layer.
 WORKDIR /opt/pnpscale

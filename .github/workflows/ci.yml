@@ -16,7 +16,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - name: Allow the namespaces that isolate the tests
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: make lint

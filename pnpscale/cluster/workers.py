@@ -11,7 +11,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 import ray
@@ -29,8 +29,6 @@ from pnpscale.system.errors import NotConnected, Unreachable, UserError
 from pnpscale.system.journal import Follower
 from pnpscale.system.storage import locate, write_json
 
-Value = TypeVar("Value")
-
 POLL_SECONDS = 0.2
 MAX_THREADS = 16  # per worker; more only add synchronisation to steps of this size
 
@@ -43,7 +41,7 @@ class WorkersLost(Exception):
     """A worker's process or node has gone, through no exception of its own."""
 
 
-def run_on_workers(
+def run_on_workers[Value](
     function: Callable[[], Value],
     workers: int | tuple[int, int],
     use_gpu: bool,
@@ -135,7 +133,7 @@ class _OwnRendezvous(BackendConfig):
         return _SharedGpus
 
 
-def _work(function: Callable[[], Value], threads: int | None, use_gpu: bool, apart: bool) -> Value:
+def _work[Value](function: Callable[[], Value], threads: int | None, use_gpu: bool, apart: bool) -> Value:
     restore_home()
     context, gpu = ray.train.get_context(), None
     report({"workers": context.get_world_size()})
@@ -180,7 +178,7 @@ def _free_endpoint(address: str) -> str:
         return f"tcp://{f'[{address}]' if is_v6 else address}:{probe.getsockname()[1]}"
 
 
-def in_background(action: Callable[[], Value]) -> Future[Value]:
+def in_background[Value](action: Callable[[], Value]) -> Future[Value]:
     """Unlike an executor's, this thread does not hold up the exit after Ctrl-C."""
     future: Future[Value] = Future()
 

@@ -11,7 +11,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import NoneType
-from typing import Any, TypeVar, cast, get_args
+from typing import Any, cast, get_args
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -27,7 +27,6 @@ from pnpscale.config.schema import REQUIRED, assign, check_values, flat, setting
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import locate, reporting_outages
 
-Config = TypeVar("Config")
 Groups = dict[str, dict[str, Path]]  # the file of each option
 
 RECORD_ONLY = ("data.fingerprint", "train.defaults")  # in a run's config.yaml, but not settings
@@ -36,7 +35,7 @@ _PACKAGE = Path(__file__).parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
-def run_command(name: str, schema: type[Config], action: Callable[[Config], object]) -> None:
+def run_command[Config](name: str, schema: type[Config], action: Callable[[Config], object]) -> None:
     flags = argparse.ArgumentParser(f"pnpscale.{name}", add_help=False, allow_abbrev=False)
     flags.add_argument("-h", "--help", action="store_true")
     flags.add_argument("-m", "--multirun", action="store_true")
@@ -67,7 +66,9 @@ def run_command(name: str, schema: type[Config], action: Callable[[Config], obje
         sys.exit(130)
 
 
-def parse(name: str, schema: type[Config], arguments: Sequence[str], folder: Path | None = None) -> Config:
+def parse[Config](
+    name: str, schema: type[Config], arguments: Sequence[str], folder: Path | None = None
+) -> Config:
     """`folder` may hold the user's own options, as in preset/mine.yaml."""
     fields = {key: field for key, field, _ in _keys(schema)}
     groups, overrides = _groups(name, folder), []

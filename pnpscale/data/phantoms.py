@@ -49,7 +49,7 @@ def generate(count: int, random: np.random.Generator) -> Phantoms:
         LEVEL + np.fft.ifft2(np.fft.fft2(random.standard_normal((count, SIZE, SIZE))) * np.sqrt(_power)).real
     )
     cases = [list(CASES)[case] for case in random.choice(len(CASES), count, p=list(CASES.values()))]
-    masks = np.zeros(pixels.shape, np.uint8)
+    masks: np.ndarray = np.zeros(pixels.shape, np.uint8)
     for image, mask, (_, lesion, halo) in zip(pixels, masks, cases, strict=True):
         radius, centre = random.choice(RADII), tuple(random.integers(MARGIN, SIZE - MARGIN, 2))
         image += np.roll(random.choice(CONTRASTS) * _pattern(radius, lesion, halo), centre, (0, 1))

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import PurePosixPath
-from typing import Generic, TypeVar
 
 from upath import UPath
 
@@ -15,10 +14,8 @@ from pnpscale.decode.files import SourceFile, fold, is_image, list_files, scratc
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
 
-Named = TypeVar("Named")
 
-
-class ImageNames(Generic[Named]):
+class ImageNames[Named]:
     """Finds images by an id as tables give it: any tail of the path, with or without the suffix."""
 
     def __init__(self, items: Mapping[str, Named]) -> None:

@@ -56,10 +56,14 @@ def loss(axes: Axes, table: Columns) -> None:
 def growth(last_step: int, axes: Axes, table: Columns) -> None:
     layers, edges = [name for name in table if name != "step"], np.array([*table["step"], last_step])
     counts = np.array([table[name] for name in layers])
-    axes.pcolormesh(edges, np.arange(len(layers) + 1), counts, cmap="Blues", vmin=0, vmax=2 * counts.max())
+    axes.pcolormesh(
+        edges, np.arange(len(layers) + 1), counts, cmap="Blues", vmin=0, vmax=2 * int(counts.max())
+    )
     for row, column in np.argwhere(np.diff(counts, prepend=-1)):
         place = edges[column], row + 0.55
-        axes.annotate(counts[row, column], place, (3, 0), textcoords="offset points", va="center", fontsize=8)
+        axes.annotate(
+            str(counts[row, column]), place, (3, 0), textcoords="offset points", va="center", fontsize=8
+        )
     axes.set_yticks(np.arange(len(layers)) + 0.5, layers)
     axes.set(xlabel="step", ylim=(len(layers), 0))
 

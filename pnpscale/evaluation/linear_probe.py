@@ -14,7 +14,7 @@ def linear_auc(
     from sklearn.preprocessing import StandardScaler
     from threadpoolctl import threadpool_limits
 
-    model = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=2000))
+    model = make_pipeline(StandardScaler(), LogisticRegression(alpha=10, max_iter=2000))
     with threadpool_limits(1):  # threads slow so small a problem down
         model.fit(train, train_labels)
     return plain_auc(model.decision_function(held_out), labels == 1)

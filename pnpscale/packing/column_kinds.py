@@ -71,7 +71,8 @@ def _is_id(name: str, kind: str, cells: list[str]) -> bool:
         return True
     if len(cells) < _LEAST_ROWS or distinct < 0.95:
         return False
-    return kind == "category" or (np.diff(numbers) > 0).mean() > 0.95 or np.ptp(numbers) < 1.1 * len(numbers)
+    counts_up = (np.diff(numbers) > 0).mean() > 0.95 or np.ptp(numbers) < 1.1 * len(numbers)
+    return kind == "category" or bool(counts_up)
 
 
 def _check(kinds: Mapping[str, str], findings: Findings) -> None:

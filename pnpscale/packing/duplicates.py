@@ -67,7 +67,7 @@ def find_duplicates(
     keep them in one split, which costs nothing, and not enough to leave one out.
     """
     _, distinct, copies = np.unique(numbered(digests), return_index=True, return_inverse=True)
-    pictures = [thumbnails[image] for image in distinct]
+    pictures = [thumbnails[image] for image in distinct.tolist()]
     sketches = _in_parts(_sketch, pictures)
     similar, crowded = _uncrowded_sets(pictures, sketches, _SIMILAR, _near_edges, _TREES)
     # Where most images look alike, as fundus photographs do, different patients can pass the first step.

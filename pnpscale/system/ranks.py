@@ -1,11 +1,9 @@
 """What the ranks do together. Every rank must make the same calls in the same order."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
-
-Value = TypeVar("Value")
 
 
 def rank() -> int:
@@ -30,7 +28,7 @@ def total(tensor: Tensor) -> Tensor:
     return summed.cpu()
 
 
-def gather(value: Value) -> list[Value]:
+def gather[Value](value: Value) -> list[Value]:
     if count() == 1:
         return [value]
     values: list[Any] = [None] * count()
