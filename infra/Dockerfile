@@ -1,6 +1,6 @@
 # docker build --file infra/Dockerfile --tag REGISTRY/pnpscale:TAG .
-# The pinned torch brings its own CUDA 13 libraries. The devel image has nvcc, which DeepSpeed asks for its version.
-FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
+# CUDA 13.2 is what the pinned torch was built for. The devel image has nvcc, which DeepSpeed asks for its version.
+FROM nvidia/cuda:13.2.1-devel-ubuntu24.04
 COPY --from=ghcr.io/astral-sh/uv:0.14.1 /uv /usr/local/bin/
 
 # The autoscaler sets up workers with rsync and ssh, and KubeRay's probes use wget.

@@ -21,7 +21,7 @@ py-cpuinfo pydantic pydantic-core pygments pytest pytest-timeout pyyaml safetens
 threadpoolctl timm tokenizers tqdm typing-extensions typing-inspection universal-pathlib webdataset zlib-ng"""
 XZ = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 9}]  # the first is for machine code
 UNUSED = """*/**/tests */**/*.pyi bin deepspeed/ops/csrc scipy/io sklearn/datasets sklearn/ensemble PIL/_avif*
-pillow.libs/libavif* torchvision.libs/lib[!c]* torchvision/image.so"""
+pillow.libs/libavif* torchvision.libs/lib[!c]* torchvision/image.so timm/data/_info"""
 
 
 def install(folder: Path, *requirements: str) -> None:

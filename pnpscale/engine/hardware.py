@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 
@@ -40,7 +41,9 @@ def compiles(job: Job) -> bool:
     if job.config.train.compile is not None:
         return job.config.train.compile
     long = job.steps * job.step_flops(job.architecture) / ranks.count() > REPAYS_COMPILING
-    return long and any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))  # as Triton looks for one
+    # Triton builds its launchers with these.
+    has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+    return long and has_compiler and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
 def memory_check(job: Job, dtype: torch.dtype) -> Callable[[Architecture], bool]:

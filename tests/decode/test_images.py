@@ -55,7 +55,7 @@ GRAY_FILES = {
     "LZW TIFF": encoded(GRAY, "TIFF", compression="tiff_lzw"),
     "as RGB": encoded(Image.fromarray(GRAY).convert("RGB")),
     "as RGBA": encoded(Image.fromarray(GRAY).convert("RGBA")),
-    "palette": encoded(Image.fromarray(GRAY).quantize(256), "TIFF"),
+    "palette": encoded(Image.fromarray(GRAY).quantize(256, Image.Quantize.MEDIANCUT), "TIFF"),
     "16 bits": encoded(WIDE * 257),
     "16 bits, shifted": encoded(WIDE << 8),
     "8 bits of 16": tiff(WIDE),
