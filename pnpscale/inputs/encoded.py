@@ -173,7 +173,7 @@ class FeatureTokenizer(ImageTokenizer):
         return held, copies + 12 * self.tokens * self.width
 
     def recipe(self, usual: tuple[float, int], frozen: bool) -> tuple[float, int]:
-        return (usual[0], usual[1] // 2) if self.learns_convolutions else (RATE, LENGTH)
+        return usual if self.learns_convolutions else (RATE, LENGTH)
 
     @property
     def learns_convolutions(self) -> bool:
