@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pnpscale.band.decision import Band
-from pnpscale.config.band import BandConfig
+from pnpscale.config.band import EPSILON, BandConfig
 
 MARGIN = 1e-3  # of a logit: more than another batch, device or runtime changes it by
 
@@ -92,11 +92,19 @@ def certify_classes(classes: tuple[ClassScores, ...], config: BandConfig, pixels
     )
     lower, upper = config.beta, 1 - config.alpha
     if certified:
-        least_upper = _threshold(negatives, 1, limits[0], delta / 2)
-        most_lower = _threshold(positives, -1, limits[1], delta / 2)
+
+        def thresholds(false_p: float, false_not_p: float) -> tuple[float, float]:
+            return _threshold(negatives, 1, false_p, delta / 2), _threshold(
+                positives, -1, false_not_p, delta / 2
+            )
+
+        least_upper, most_lower = thresholds(*limits)
         # Classes that separate leave a gap where neither is usual. The band covers it, up to the fixed one.
-        lower = beyond_rounding(min(most_lower, max(least_upper, lower), 0.5), -1)
-        upper = beyond_rounding(max(least_upper, min(most_lower, upper), 0.5), 1)
+        # At a loose limit any two classes would seem to separate.
+        start, end = thresholds(*(min(limit, EPSILON) for limit in limits))
+        gap = (max(start, lower), min(end, upper)) if start < end else (0.5, 0.5)
+        lower = beyond_rounding(min(most_lower, gap[0], 0.5), -1)
+        upper = beyond_rounding(max(least_upper, gap[1], 0.5), 1)
     unit = (
         "pixels" if pixels else "patients" if any((side.weights < 1).any() for side in classes) else "cases"
     )

@@ -119,6 +119,13 @@ def test_bad_input_is_refused(scores, labels):
         certify(scores, labels)
 
 
+@pytest.mark.parametrize("apart", [0.5, 1.5, 4])
+def test_a_looser_limit_never_widens_the_band(apart):
+    logits = np.random.default_rng(0).normal([[-apart], [apart]], 1, (2, 300))
+    bands = [certify(*two_classes(*1 / (1 + np.exp(-logits))), epsilon) for epsilon in (0.05, 0.1, 0.2, 0.4)]
+    assert (np.diff([[band.lower, -band.upper] for band in bands], axis=0) >= 0).all()
+
+
 def test_each_side_can_have_its_own_limit():
     cases = two_classes(np.linspace(0, 0.8, 400), np.linspace(0.2, 1, 40))
     band = certify(*cases, epsilon=(0.01, 0.2))
