@@ -224,7 +224,12 @@ def test_the_command_gives_the_same_pack_from_a_zip_and_with_processes(tmp_path)
     source = write_files(tmp_path / "in", two_classes(510))
     alone = pack_module.pack(PackConfig(source, str(tmp_path / "a"), positive=["ill"], workers=1))
     arguments = [f"source={shutil.make_archive(source, 'zip', source)}", f"out={tmp_path / 'b'}", "workers=2"]
-    subprocess.run(command(*arguments, "positive=ill"), check=True)
+    imports = subprocess.run(
+        ["env", "PYTHONPROFILEIMPORTTIME=1", *command(*arguments, "positive=ill")],
+        check=True,
+        capture_output=True,
+    ).stderr
+    assert b"webdataset.writer" in imports and b"torch._C" not in imports
     assert Dataset.open(tmp_path / "b").fingerprint == alone.fingerprint
     refused = subprocess.run(command(*arguments), capture_output=True, text=True)
     assert refused.returncode == 1 and refused.stderr.startswith("error: Say which")
