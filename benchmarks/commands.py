@@ -19,7 +19,7 @@ import psutil
 from PIL import Image
 
 from benchmarks.pack import write_source
-from benchmarks.runs import row, saved, table
+from benchmarks.runs import PLAIN, row, saved, table
 from pnpscale.decode.files import list_images
 
 USUAL = {"images": 3_000, "rows": 10_000}
@@ -68,13 +68,13 @@ def timed(sources: Path, folder: Path, kind: str, count: int) -> dict[str, dict[
     data, model = f"data.path={folder}/data", f"model={folder}/train"
     commands = {
         "pack": [f"source={path}", f"out={folder}/data", *keys],
-        "train": [data, f"run.dir={folder}/train", *SHORT],
+        "train": [data, f"run.dir={folder}/train", *SHORT, *PLAIN],
         "pretrain": [data, f"run.dir={folder}/pretrain", *SHORT],
         "evaluate": [model, data, f"out={folder}/evaluation"],
         "calibrate": [model, data, f"out={folder}/calibrated"],
         "predict": [model, f"source={path}", f"out={folder}/predictions"],
         "export": [model, f"out={folder}/model.onnx"],
-        "study": [data, f"run.dir={folder}/study", *SEARCH, *SHORT],
+        "study": [data, f"run.dir={folder}/study", *SEARCH, *SHORT, *PLAIN],
     }
     cells = {name: saved(folder / f"{name}.json", measure, name, *keys) for name, keys in commands.items()}
     return cells | {"--help": saved(folder / "help.json", measure, "train", "--help")}
