@@ -55,6 +55,7 @@ def watch() -> None:
     while not hasattr(sys.modules.get("pnpscale.engine.loop"), "train"):
         time.sleep(0.1)
     record_samples(sys.modules["pnpscale.engine.feed"])
+    sys.setswitchinterval(0.0005)  # or a short moment passes before this thread gets its turn
     sightings = 0
     while True:
         time.sleep(0.02)
