@@ -40,7 +40,7 @@ MOMENTS = {
     "barrier": ("Trainer.barrier", 30),
     "upload": ("_write_parts", 3),
     "step": ("Engine.train_step", 30),
-    "commit": ("Saver._commit", 1),
+    "commit": ("Saver._commit", 3),
     "validation": ("Trainer.validate", 10),
     "start": None,
 }
