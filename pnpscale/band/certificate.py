@@ -6,6 +6,7 @@ Each rate is monotone in one threshold, so one bound at δ/2 per side certifies 
 import bisect
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -93,6 +94,7 @@ def certify_classes(classes: tuple[ClassScores, ...], config: BandConfig, pixels
     lower, upper = config.beta, 1 - config.alpha
     if certified:
 
+        @cache  # at the usual limits, both calls are the same
         def thresholds(false_p: float, false_not_p: float) -> tuple[float, float]:
             return _threshold(negatives, 1, false_p, delta / 2), _threshold(
                 positives, -1, false_not_p, delta / 2
