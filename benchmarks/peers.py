@@ -73,11 +73,12 @@ def probe(source: str, data: str, side: str) -> dict[str, float]:
 
 
 def unet(data: str, seed: str, rate: str, seconds: str) -> dict[str, float]:
-    """With our augmentation and loss. It trains for so many seconds, and Dice is at the files' size."""
+    """With our augmentation and loss. It trains for so many seconds of one core."""
     import segmentation_models_pytorch as smp
 
     reuse_freed_memory()  # as our workers do
     torch.manual_seed(int(seed))
+    torch.set_num_threads(1)
     dataset, model = (
         Dataset.open(data),
         smp.Unet("tu-resnet18.a1_in1k").to(DEVICE, memory_format=torch.channels_last),
@@ -91,10 +92,10 @@ def unet(data: str, seed: str, rate: str, seconds: str) -> dict[str, float]:
         with torch.autocast(DEVICE.type, torch.bfloat16, choose_dtype("auto", DEVICE) == torch.bfloat16):
             return functional.interpolate(model(sized).float(), shape, mode="bilinear")
 
-    reader, began = reader_of(dataset, "train", True), time.monotonic()
+    reader, began = reader_of(dataset, "train", True), time.process_time()
     order = {"batch_size": 8, "seed": int(seed), "slots": slice(None), "device": torch.device("cpu")}
     for batch in training_batches(reader, range(10**9), augmented(reader, AugmentConfig()), **order):
-        if (done := (time.monotonic() - began) / float(seconds)) >= 1:
+        if (done := (time.process_time() - began) / float(seconds)) >= 1:
             break
         adam.param_groups[0]["lr"] = float(rate) * min(done / 0.05 + 0.01, 1, (1 - done) / 0.5)
         mask_losses(logits(batch["images"])[:, 0], batch["labels"].to(DEVICE)).mean().backward()
@@ -103,7 +104,7 @@ def unet(data: str, seed: str, rate: str, seconds: str) -> dict[str, float]:
     model.eval().requires_grad_(False)
     results = {}
     for split in ("val", "test"):
-        reader, dice = reader_of(dataset, split), []
+        reader, dice, lesions = reader_of(dataset, split), [], []
         samples = np.arange(len(reader))
         for image, (truth,) in zip(
             reader.read(samples)["images"], reader.members(samples, "truth"), strict=True
@@ -115,8 +116,9 @@ def unet(data: str, seed: str, rate: str, seconds: str) -> dict[str, float]:
                 )[0, 0].cpu()
                 >= 0
             )
+            lesions.append(bool(true.any()))
             dice.append((2 * (found & true).sum() / (found.sum() + true.sum())).nan_to_num(1).item())
-        results[split] = float(np.mean(dice))
+        results |= {split: float(np.mean(dice)), f"{split} with P": float(np.mean(dice, where=lesions))}
     return results
 
 

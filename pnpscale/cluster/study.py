@@ -83,7 +83,7 @@ def _run(config: StudyConfig, base: Job, lease: Lease, signals: Signals, termina
 
     with contextlib.suppress(_Stopped):
         if isinstance(study, Claim):
-            study.run(run_trials)
+            study.run(run_trials, say)
         else:
             tune.run_search(study, runner, watch)
     return study

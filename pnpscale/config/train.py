@@ -128,6 +128,12 @@ class ModelConfig:
         "frozen: before its name, a vision transformer is run once per view. Default: a frozen DINOv2.",
     )
     backbone_file: str | None = setting(None, "A file with that network's weights. Default: download them.")
+    tokens: int | None = setting(
+        None,
+        "About how many patches a frozen backbone sees. Default: 49 to 256, by the data.",
+        least=4,
+        most=4096,
+    )
 
 
 @dataclass
@@ -146,8 +152,19 @@ class SenConfig:
         list(KINDS), "Kinds of layer that evolve. The others stay at k_max.", choices=KINDS
     )
     max_parameters: int | None = setting(None, "Do not grow past this many parameters.", least=1)
-    max_flops: int | None = setting(
-        None, "Do not grow past this many FLOPs per forward pass of a sample.", least=1
+    keep: float | None = setting(
+        None,
+        "End at this share of the starting model's FLOPs; 1 sets no budget and cuts nothing from an encoder. "
+        "Default: cut a frozen encoder as far as validation shows no loss.",
+        least=1e-3,
+        most=1,
+    )
+    max_flops: int | None = setting(None, "End with at most this many FLOPs to predict a case.", least=1)
+    ranking: str = setting(
+        "utility",
+        "Which groups go to meet a budget. The others are controls: by chance, by chance in proportion to "
+        "cost, the last layers first, or the same share of each layer.",
+        choices=("utility", "random", "cost", "depth", "uniform"),
     )
     max_memory: float | None = setting(
         None, "Do not grow past this many GiB per rank, as estimated. Default: what there is.", least=0

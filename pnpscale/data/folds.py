@@ -1,5 +1,6 @@
 """Folds as views of one pack. They divide its training and calibration cases, a patient at a time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,9 @@ from pnpscale.decode.labels import Label
 POOLED = ("train", "calibration")  # val guides every fold, and so takes no part in the band
 
 
-def fold_of_each(dataset: Dataset, folds: int, seed: int) -> np.ndarray:
+def fold_of_each(dataset: Dataset, folds: int, seed: int, splits: Sequence[str] = POOLED) -> np.ndarray:
     """For the pooled samples. Groups are dealt out in turn, by their rarest label and then by size."""
-    index = np.concatenate([dataset.index(split) for split in POOLED])
+    index = np.concatenate([dataset.index(split) for split in splits])
     _, groups, sizes = np.unique(index["group"], return_inverse=True, return_counts=True)
     rarest = np.full(len(sizes), np.inf)
     np.minimum.at(rarest, groups, np.bincount(index["label"])[index["label"]] * len(Label) + index["label"])
@@ -21,33 +22,36 @@ def fold_of_each(dataset: Dataset, folds: int, seed: int) -> np.ndarray:
     return (np.argsort(order) % folds)[groups]
 
 
+Part = tuple[Sequence[str], np.ndarray]  # some splits, and which of their samples are taken
+
+
 @dataclass(frozen=True)
 class Fold(Dataset):
-    """Its training split is the pooled samples that it `keeps`."""
+    """A pack, some of whose splits are replaced by `parts` of it."""
 
     whole: Dataset | None = None
-    keeps: np.ndarray | None = None
+    parts: dict[str, Part] | None = None
 
     @classmethod
-    def of(cls, whole: Dataset, keeps: np.ndarray) -> "Fold":
-        labels = np.concatenate([whole.index(split)["label"] for split in POOLED])[keeps]
-        shards = [shard for split in POOLED for shard in whole.splits[split].shards]
-        splits = whole.splits | {"train": Split(shards, np.bincount(labels, minlength=len(Label)).tolist())}
+    def of(cls, whole: Dataset, **parts: Part) -> "Fold":
+        splits = dict(whole.splits)
+        for name, (sources, taken) in parts.items():
+            labels = np.concatenate([whole.index(split)["label"] for split in sources])[taken]
+            shards = [shard for split in sources for shard in whole.splits[split].shards]
+            splits[name] = Split(shards, np.bincount(labels, minlength=len(Label)).tolist())
         fields: dict[str, Any] = vars(whole) | {"splits": splits}
-        return cls(**fields, whole=whole, keeps=keeps)
+        return cls(**fields, whole=whole, parts=parts)
 
     def index(self, split: str) -> np.ndarray:
-        assert self.whole
-        if split != "train":
-            return self.whole.index(split)
-        first, second = map(self.whole.index, POOLED)
-        second["shard"] += len(self.whole.splits["train"].shards)
-        return np.concatenate([first, second])[self.keeps]
+        assert self.whole and self.parts
+        (sources, taken), indexes, shards = self.parts.get(split, ([split], slice(None))), [], 0
+        for source in sources:
+            indexes.append(self.whole.index(source))
+            indexes[-1]["shard"] += shards
+            shards += len(self.whole.splits[source].shards)
+        return np.concatenate(indexes)[taken]
 
     def numbers(self, split: str) -> np.ndarray:
-        assert self.whole
-        return (
-            np.concatenate(list(map(self.whole.numbers, POOLED)))[self.keeps]
-            if split == "train"
-            else self.whole.numbers(split)
-        )
+        assert self.whole and self.parts
+        sources, taken = self.parts.get(split, ([split], slice(None)))
+        return np.concatenate(list(map(self.whole.numbers, sources)))[taken]

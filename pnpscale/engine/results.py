@@ -52,12 +52,20 @@ def held_out(job: Job, *splits: str, all_cases: bool = False) -> HeldOut:
 
 def summary_of(job: Job, model: Operator, totals: Totals) -> dict[str, Any]:
     """What every run's summary has. `parameters` is of the first fold's model, without a frozen encoder."""
-    encoder = job.start.inputs.preprocessing.encoder
+    encoder = job.encoding.preprocessing.encoder
     flops = sum(member.architecture.flops for member in model.members) + (
         EncoderPlan(**encoder).flops if encoder else 0
     )
     size = {"parameters": model.architecture.parameters, "predict_flops": flops, "folds": len(model.members)}
-    about = {"backbone": job.config.model.backbone, "start": job.start.parts, "audit": job.start.audit}
+    about: dict[str, Any] = {
+        "backbone": job.config.model.backbone,
+        "start": job.start.parts,
+        "audit": job.start.audit,
+    }
+    cut = job.encoding.cut
+    about["encoder"] = encoder and encoder | (
+        {"tried": cut["tried"], "is_cut": bool(cut["kept"])} if cut else {}
+    )
     return {"task": job.task.name, "steps": job.steps, **dataclasses.asdict(totals), **size, **about}
 
 
@@ -141,7 +149,7 @@ def save_model(
             safeguards.band if safeguards else None,
             [member.architecture.groups for member in model.members[1:]],
         )
-        description = Description(model.architecture, inputs.preprocessing, band, provenance, others)
+        description = Description(model.architecture, job.encoding.preprocessing, band, provenance, others)
         save_bundle(
             job.folder / "model",
             description,

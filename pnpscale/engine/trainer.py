@@ -39,8 +39,9 @@ class Trainer:
         dtype = choose_dtype(job.config.precision, ranks.device())
         job.encoding.start(ranks.device(), dtype)
         self.totals = Totals(**state.get("totals", {}))
+        sen = dataclasses.replace(job.config.sen, max_flops=job.start.budgets[1])
         self.manager = GateManager(
-            job.config.sen, GateState(**state.get("gates", {})), job.config.seed, memory_check(job, dtype)
+            sen, GateState(**state.get("gates", {})), job.config.seed, memory_check(job, dtype)
         )
         steps = range(snapshot.step, job.steps)
         self.objective = job.task.objective(
@@ -129,21 +130,32 @@ class Trainer:
         self.record |= metrics | {
             "sen_loss": loss,
             "parameters": size,
+            "flops": self.engine.architecture.flops,
             "train_flops": self.totals.train_flops,
         }
         self._log(self.objective.logged)
         return loss
 
     def plan_edits(self, loss: float) -> list[Edit]:
-        """At a plateau, reduce the utilities over the ranks and make one plan for all of them."""
-        engine = self.engine
-        if not (self.manager.due(loss) and self.job.may_edit(engine.step)) or self.done:
-            return []
-        began = time.monotonic()
-        utilities = self._utilities()
-        plan = self.manager.plan(
-            engine.architecture, loss, utilities, partial(self.validation.loss_without, engine.model)
+        """One plan for all ranks: to come down to the budget, or else at a plateau."""
+        engine, began = self.engine, time.monotonic()
+        due, flops, allowed = (
+            self.manager.due(loss),
+            engine.architecture.flops,
+            self.job.flops_allowed(engine.step),
         )
+        if flops > allowed:
+            plan = self.manager.trim(engine.snapshot(), allowed)
+        elif (
+            due
+            and self.job.may_edit(engine.step)
+            and flops <= (self.job.start.budgets[1] or flops)
+            and not self.done
+        ):
+            without = partial(self.validation.loss_without, engine.model)
+            plan = self.manager.plan(engine.architecture, loss, self._utilities(), without)
+        else:
+            return []
         ranks.require_agreement(plan, "the edits to make")
         self.edits.add(*({"step": engine.step, **dataclasses.asdict(edit)} for edit in plan))
         self.edits.flush()

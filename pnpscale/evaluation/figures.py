@@ -68,6 +68,12 @@ def growth(last_step: int, axes: Axes, table: Columns) -> None:
     axes.set(xlabel="step", ylim=(len(layers), 0))
 
 
+def cost(axes: Axes, table: Columns) -> None:
+    axes.plot(np.array(table["flops"]) / 1e6, table["error"], "o", color=INK)
+    axes.set(xlabel="MFLOP per case", ylabel="validation error", xlim=(0, None))
+    axes.set_ylim(0, 1.2 * max(table["error"]) or 1)
+
+
 def monitor(title: str, untrained: float | None, best_step: int, axes: Axes, table: Columns) -> None:
     axes.plot(table["step"], table["value"], "o-", color=INK, markersize=3)
     axes.axvline(best_step, linestyle="--", color=NOT_P, linewidth=1)

@@ -116,6 +116,17 @@ def start_lines(parts: dict[str, list[str]] | None) -> list[str]:
     ]
 
 
+def cut_text(encoder: dict[str, Any] | None) -> str:
+    """Of a summary's `encoder`."""
+    if not encoder or "tried" not in encoder:
+        return ""
+    if not encoder["is_cut"]:
+        return "The encoder stays whole, since validation shows a loss at each smaller size."
+    share = encoder["tried"][-1]["flops"] / encoder["tried"][0]["flops"]
+    blocks = f"{len(encoder['groups']) // 2} of {encoder['blocks']} blocks"
+    return f"The encoder is cut to {share:.0%} of its FLOPs, in {blocks}."
+
+
 def pretraining_lines(summary: dict[str, Any]) -> list[str]:
     before, after = summary["untrained"], summary["val"]
     lines = [f"The features COLLAPSED, so training stopped at step {summary['steps']:,}."] * summary[

@@ -73,9 +73,10 @@ class EncodedImages(Images):
             return super().augmented(batch, lambda _: fixed, config, tokenizer, cases) | {
                 "features": features
             }
-        shown = draws(features.shape[2]).abs() >= config.feature_dropout
+        # A feature goes from all regions at once, since they would stand in for each other.
+        shown = draws(self.plan.token_width).abs() >= config.feature_dropout
         return {name: batch[name] for name in batch if name != "images"} | {
-            "features": features * shown[:, None]
+            "features": (features.view(len(shown), -1, shown.shape[1]) * shown[:, None]).view_as(features)
         }
 
     def encoded(self, batch: Batch, piece: int) -> Batch:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pnpscale.model.encoder import averaging
+
 THUMBNAIL, EDGE_GRID, EDGE_SCALES = 8, 4, (1, 2, 4)
 GRAY_LEVELS = (-1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2)  # in deviations of the training pixels
 FIXED_TRAITS = THUMBNAIL**2 + 2 * len(EDGE_SCALES) * EDGE_GRID**2 + len(GRAY_LEVELS)
@@ -31,13 +33,5 @@ def fixed_traits(gray: Tensor) -> Tensor:
 
 
 def _cells(image: Tensor, count: int) -> Tensor:
-    """Means over a grid, as two matrix products, which ONNX takes at any size."""
-
-    def averaging(length: int) -> Tensor:
-        cells, pixels = (torch.arange(each, device=image.device) for each in (count, length))
-        inside = ((pixels + 1) * count > cells[:, None] * length) & (
-            pixels * count < (cells[:, None] + 1) * length
-        )
-        return inside.float() / inside.sum(1, keepdim=True)
-
-    return (averaging(image.shape[2]) @ image @ averaging(image.shape[3]).T).flatten(1)
+    rows, columns = (averaging(side, count, image.device) for side in image.shape[2:])
+    return (rows @ image @ columns.T).flatten(1)

@@ -1,8 +1,8 @@
 """A pretrained vision transformer, frozen, as gated units. A group is a head, or a hidden unit."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -17,6 +17,8 @@ from pnpscale.system.errors import UserError
 
 DEPTHS = 4  # at which tokens are taken
 POOLS = 3  # for one answer per image: the class token, and the mean and the maximum of the others
+REGIONS = 3  # along each side, whose means are taken too
+UNSCALED = torch.tensor([[0.0], [1.0]])
 
 
 @dataclass(frozen=True)
@@ -29,32 +31,48 @@ class EncoderPlan:
     hidden: int
     blocks: int
     dense: bool  # a token per patch, and otherwise one for the image
+    regions: int = 0
+    groups: list[int] = field(default_factory=list)  # that each unit has left, if it has been cut
 
     @property
     def grid(self) -> Shape:
         return [side // self.patch for side in self.shape]
 
     @property
+    def counts(self) -> list[int]:
+        """The groups of each unit: a block's heads, and then its hidden units."""
+        return self.groups or [self.heads, self.hidden] * self.blocks
+
+    @property
     def taps(self) -> list[int]:
-        return sorted({-(-self.blocks * (at + 1) // DEPTHS) - 1 for at in range(DEPTHS)})
+        """The blocks whose tokens are taken. A cut moves them, and keeps their number."""
+        count = min(DEPTHS, self.blocks)
+        return [-(-len(self.counts) // 2 * (at + 1) // count) - 1 for at in range(count)]
+
+    @property
+    def token_width(self) -> int:
+        return self.width * len(self.taps)
 
     @property
     def outputs(self) -> tuple[int, int]:
         """Tokens, and their width."""
-        width = self.width * len(self.taps)
-        return (math.prod(self.grid), width) if self.dense else (1, POOLS * width)
+        width = self.token_width
+        return (math.prod(self.grid), width) if self.dense else (1, (POOLS + self.regions**2) * width)
 
     @property
-    def layers(self) -> list[tuple[Layer, int]]:
-        """The two of each block, with their groups."""
+    def layers(self) -> list[Layer]:
         width, tokens = self.width, math.prod(self.grid) + 1
         attention = Layer("attention", width, width, width // self.heads, tokens, residual=True)
-        return [(attention, self.heads), (Layer("gmlp", width, width, 1, tokens, residual=True), self.hidden)]
+        return [attention, Layer("gmlp", width, width, 1, tokens, residual=True)] * (len(self.counts) // 2)
+
+    @property
+    def embedding_flops(self) -> int:
+        return 2 * math.prod(self.shape) * 3 * self.width
 
     @property
     def flops(self) -> int:
-        embedding = 2 * math.prod(self.shape) * 3 * self.width
-        return embedding + self.blocks * sum(layer.group_flops * groups for layer, groups in self.layers)
+        units = zip(self.layers, self.counts, strict=True)
+        return self.embedding_flops + sum(layer.group_flops * groups for layer, groups in units)
 
 
 class _Attention(AttentionUnit):
@@ -68,6 +86,19 @@ class _Mlp(GatedUnit):
         return functional.gelu(expanded)
 
 
+def averaging(length: int, count: int, device: torch.device) -> Tensor:
+    """The matrix that takes the means of so many stretches. Unlike adaptive pooling, it exports to ONNX."""
+    cells, places = (torch.arange(each, device=device) for each in (count, length))
+    inside = ((places + 1) * count > cells[:, None] * length) & (
+        places * count < (cells[:, None] + 1) * length
+    )
+    return inside.float() / inside.sum(1, keepdim=True)
+
+
+def unit_of(layer: Layer, groups: int) -> GatedUnit:
+    return (_Attention if layer.kind == "attention" else _Mlp)(layer, groups)
+
+
 class Encoder(nn.Module):
     embedding: Tensor
     position: Tensor  # with the class token, and the embedding's bias
@@ -77,10 +108,10 @@ class Encoder(nn.Module):
 
     def __init__(self, plan: EncoderPlan, weights: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.plan = plan
+        counts = [len(weights[f"units.{at}.gate"]) for at in range(len(weights["shifts"]))]
+        self.plan = replace(plan, groups=counts)
         with torch.device("meta"):
-            kinds = list(zip((_Attention, _Mlp), plan.layers, strict=True))
-            self.units = nn.ModuleList(kind(*layer) for _ in range(plan.blocks) for kind, layer in kinds)
+            self.units = nn.ModuleList(map(unit_of, self.plan.layers, counts))
         for name in weights.keys() - self.state_dict().keys():
             self.register_buffer(name, weights[name])
         self.load_state_dict(weights, assign=True)
@@ -88,6 +119,9 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """From the 0-1 scale, to standardised fp32 features as cases × tokens × width."""
+        return self.features(self.after_each_unit(self.embedded(images)))
+
+    def embedded(self, images: Tensor) -> Tensor:
         plan, x = self.plan, images.permute(0, 3, 1, 2)
         if list(x.shape[2:]) != plan.shape:
             x = functional.interpolate(
@@ -95,30 +129,45 @@ class Encoder(nn.Module):
             )
         x = ((x - self.pixels[0, :, None, None]) / self.pixels[1, :, None, None]).to(self.embedding.dtype)
         patches = functional.conv2d(x, self.embedding, stride=plan.patch).flatten(2).mT
-        x, taken = functional.pad(patches, (0, 0, 1, 0)) + self.position, []
+        return functional.pad(patches, (0, 0, 1, 0)) + self.position
+
+    def after_each_unit(self, x: Tensor) -> Iterator[Tensor]:
         for at, unit in enumerate(self.units):
-            x = unit(x) + self.shifts[at]
-            if at % 2 and at // 2 in plan.taps:
-                taken.append(functional.layer_norm(x.float(), x.shape[-1:]))
-        first, others = torch.cat(taken, 2).split([1, patches.shape[1]], 1)
-        features = others if plan.dense else torch.cat([others.mean(1, True), first, others.amax(1, True)], 2)
+            yield (x := (unit(x) if self.plan.groups[at] else x) + self.shifts[at])
+
+    def features(self, tokens: Iterable[Tensor]) -> Tensor:
+        """From the tokens after each unit."""
+        plan, last_units = self.plan, [2 * block + 1 for block in self.plan.taps]
+        taken = [
+            functional.layer_norm(x.float(), x.shape[-1:])
+            for at, x in enumerate(tokens)
+            for _ in range(last_units.count(at))
+        ]
+        first, others = torch.cat(taken, 2).split([1, math.prod(plan.grid)], 1)
+        features = others
+        if not plan.dense:
+            rows, columns = (averaging(side, plan.regions, others.device) for side in plan.grid)
+            regions = (rows[:, None, :, None] * columns[:, None]).flatten(2).flatten(0, 1)
+            pools = [others.mean(1, True), first, others.amax(1, True), regions @ others]
+            features = torch.cat(pools, 1).flatten(1)[:, None]
         return (features - self.statistics[0].float()) / self.statistics[1].float()
 
 
-def standardised(plan: EncoderPlan, weights: dict[str, Tensor], images: Tensor) -> dict[str, Tensor]:
+def statistics_of(features: Tensor) -> Tensor:
     """Images of one kind share most of their features' length, which would drown the rest."""
-    plain = {"statistics": torch.tensor([[0.0], [1.0]])}
-    features = torch.cat(list(map(Encoder(plan, weights | plain), images.split(8)))).flatten(0, 1)
-    return weights | {
-        "statistics": torch.stack([features.mean(0), features.std(0, correction=0) + 0.02]).bfloat16().float()
-    }
+    return rounded(torch.stack([features.mean((0, 1)), features.std((0, 1), correction=0) + 0.02]))
+
+
+def rounded(tensor: Tensor) -> Tensor:
+    """Once and for all, so that bf16 differs from fp32 only by noise without a direction."""
+    return tensor.bfloat16().float().contiguous()
 
 
 def plan_for(name: str, shape: Shape, tokens: int, dense: bool) -> EncoderPlan:
     """For about so many tokens, in the proportions of `shape`."""
     patch, width, heads, hidden, blocks = _sizes(name)
     own = [patch * max(round(side * (tokens / math.prod(shape)) ** 0.5), 1) for side in shape]
-    return EncoderPlan(name, own, patch, width, heads, hidden, blocks, dense)
+    return EncoderPlan(name, own, patch, width, heads, hidden, blocks, dense, REGIONS)
 
 
 @cache
@@ -171,5 +220,4 @@ def converted(plan: EncoderPlan, file: str | None) -> dict[str, Tensor]:
         "pixels": torch.tensor([settings_of(plan.name).mean, settings_of(plan.name).std]),
         "shifts": torch.stack(shifts),
     }
-    # Rounded once, so that bf16 differs from fp32 only by noise without a direction.
-    return {name: tensor.bfloat16().float().contiguous() for name, tensor in weights.items()}
+    return {name: rounded(tensor) for name, tensor in weights.items()}

@@ -1,111 +1,139 @@
-"""A run's frozen encoder: its plan, its weights, and the cache of its work."""
+"""A run's frozen encoder: its weights, and the cache of its work."""
 
 import dataclasses
 import hashlib
-import math
+import json
 import socket
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-import safetensors.numpy
 import safetensors.torch
 import torch
+from torch import Tensor
 from upath import UPath
 
-from pnpscale.config.train import TrainConfig
-from pnpscale.data.dataset import Dataset
+from pnpscale.data.dataset import Preprocessing
 from pnpscale.data.reader import SplitReader
 from pnpscale.decode.files import scratch_folder
 from pnpscale.deploy.bundle import as_tensors
-from pnpscale.deploy.description import Description, read_arrays
-from pnpscale.inputs.combined import Inputs
-from pnpscale.model.encoder import EncoderPlan, converted, plan_for, standardised
-from pnpscale.run.defaults import FROZEN
-from pnpscale.system.devices import CPU
-from pnpscale.system.storage import is_local, locate, write_whole
-from pnpscale.tasks import TASKS
+from pnpscale.deploy.description import read_arrays
+from pnpscale.model.encoder import UNSCALED, Encoder, EncoderPlan, converted, statistics_of
+from pnpscale.run.encoder_cut import EncoderCut
+from pnpscale.run.start import StartingModel
+from pnpscale.sen.cutting import AT_ONCE
+from pnpscale.system.devices import CPU, full_precision
+from pnpscale.system.storage import is_local, locate, write_json, write_whole
 
-PATCH = 14  # about that of any vision transformer, in pixels
-LEAST_TOKENS, MOST_ENLARGED, MOST_TOKENS, TOKENS_OF_A_SET = 49, 160, 256, 400_000
 SAMPLE = 64  # images from which the features' statistics are taken
-
-
-def encoder_plan(config: TrainConfig, dataset: Dataset, origin: Description | None) -> dict[str, Any] | None:
-    """Small images are enlarged as far as the set's size makes that cheap."""
-    name, own, dense = (
-        config.model.backbone or "",
-        dataset.preprocessing,
-        TASKS[config.task or dataset.task].pixels,
-    )
-    if origin:
-        return (
-            origin.preprocessing.encoder and origin.preprocessing.encoder | {"dense": dense}
-            if own.channels
-            else None
-        )
-    if not (name.startswith(FROZEN) and own.channels):
-        return None
-    shape = [config.data.crop] * 2 if config.data.crop else own.shape
-    affordable = TOKENS_OF_A_SET // sum(split.samples for split in dataset.splits.values())
-    enlarged = np.clip(affordable, LEAST_TOKENS, MOST_TOKENS if dense else MOST_ENLARGED)
-    tokens = max(min(math.prod(shape) // PATCH**2, MOST_TOKENS), int(enlarged))
-    return dataclasses.asdict(plan_for(name.removeprefix(FROZEN), shape, tokens, dense))
+CUT = "encoder.json"
 
 
 @dataclass(frozen=True)
 class Encoding:
     """The command writes the weights into `folder`, so that no worker needs the network."""
 
-    config: TrainConfig
-    dataset: Dataset
-    inputs: Inputs
+    model: StartingModel
+    run: UPath
     folder: UPath
 
     def prepare(self) -> None:
-        if not (saved := self.inputs.preprocessing.encoder) or self._file.exists():
+        if not self.model.inputs.preprocessing.encoder:
             return
-        plan, prefix = EncoderPlan(**saved), "frozen.images."
-        if self.config.init:
-            arrays = as_tensors(read_arrays(locate(self.config.init)))
-            weights = {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
-        else:
-            weights = converted(plan, self.config.model.backbone_file)
-        if len(weights.get("statistics", [[]])[0]) != plan.outputs[1]:
-            reader = SplitReader(self.dataset, "train", self.inputs)
-            images = (
-                torch.from_numpy(
-                    reader.read(np.flatnonzero(reader.index["image"]["size"])[:SAMPLE])["images"]
-                )
-                / 255
-            )
-            weights = standardised(plan, weights, images[:, : self.config.data.crop, : self.config.data.crop])
-        write_whole(self._file, safetensors.torch.save(weights))
+        cut, shared = None, self.folder / f"cut-{self._settings}.json"
+        with torch.no_grad(), full_precision():
+            # The run keeps the choice, since another machine's rounding could tip it.
+            if self._is_cut and not self.cut:
+                if not shared.exists():
+                    print("Finding what the encoder can do without, on validation cases.", flush=True)
+                    cut = self._cut()
+                    write_json(shared, cut.choice())
+                write_whole(self.run / CUT, shared.read_bytes())
+            if not self._file.exists():
+                kept = self.cut.get("kept")
+                weights = (cut or self._cut()).encoder(kept).state_dict() if kept else self._whole()
+                write_whole(self._file, safetensors.torch.save(weights))
 
     def start(self, device: torch.device, dtype: torch.dtype) -> None:
         """A GPU encodes a view again faster than it could fetch it."""
-        if not self.inputs.preprocessing.encoder or self.inputs[0].module:
+        dataset, inputs = self.model.dataset, self.model.inputs
+        if not inputs.preprocessing.encoder or inputs[0].module:
             return
         root = Path(self.folder.path) if is_local(self.folder) else scratch_folder()
-        name = _digest(
-            self._file.name, self.config.augment.__dict__ | {"views": 0, "feature_dropout": 0}, dtype
-        )
+        name = _digest(self._file.name, self._views, dtype)
         cache = root / f"{socket.gethostname()}-{name}" if device == CPU else None
-        first_test = int(self.dataset.numbers("calibration").max(initial=self.dataset.numbers("val")[-1])) + 1
-        self.inputs[0].use(safetensors.torch.load(self._file.read_bytes()), device, dtype, cache, first_test)
+        first_test = int(dataset.numbers("calibration").max(initial=dataset.numbers("val")[-1])) + 1
+        inputs[0].use(safetensors.torch.load(self._file.read_bytes()), device, dtype, cache, first_test)
 
     @property
-    def _file(self) -> UPath:
-        config = self.config
-        name = _digest(
-            self.inputs.preprocessing.encoder,
-            self.dataset.fingerprint,
+    def cut(self) -> dict[str, Any]:
+        """As `EncoderCut.choice` gives it. Empty if none was tried."""
+        return json.loads((self.run / CUT).read_bytes()) if self._is_cut and (self.run / CUT).exists() else {}
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """With the encoder as it has been cut, once it has started."""
+        own, encoder = self.model.inputs.preprocessing, cast(Encoder | None, self.model.inputs[0].module)
+        return dataclasses.replace(own, encoder=dataclasses.asdict(encoder.plan) if encoder else None)
+
+    @property
+    def _is_cut(self) -> bool:
+        config, plan, budget = (
+            self.model.config,
+            self.model.inputs.preprocessing.encoder,
+            self.model.budgets[0],
+        )
+        if not plan or not self.model.dataset.index("val")["image"]["size"].any():
+            return False
+        if budget and budget < EncoderPlan(**plan).flops:
+            return True
+        return not (budget or config.sen.keep or config.init or config.sen.rule == "none")
+
+    def _cut(self) -> EncoderCut:
+        return EncoderCut(self.model, Encoder(self._plan, self._given() | {"statistics": UNSCALED}))
+
+    @property
+    def _plan(self) -> EncoderPlan:
+        return EncoderPlan(**self.model.inputs.preprocessing.encoder or {})
+
+    def _given(self) -> dict[str, Tensor]:
+        config, prefix = self.model.config, "frozen.images."
+        if not config.init:
+            return converted(self._plan, config.model.backbone_file)
+        arrays = as_tensors(read_arrays(locate(config.init)))
+        return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
+
+    def _whole(self) -> dict[str, Tensor]:
+        config, plan, weights = self.model.config, self._plan, self._given()
+        if len(weights.get("statistics", [[]])[0]) == plan.outputs[1]:
+            return weights
+        reader = SplitReader(self.model.dataset, "train", self.model.inputs)
+        images = reader.read(np.flatnonzero(reader.index["image"]["size"])[:SAMPLE])["images"]
+        parts = (torch.from_numpy(images[:, : config.data.crop, : config.data.crop]) / 255).split(AT_ONCE)
+        features = torch.cat(list(map(Encoder(plan, weights | {"statistics": UNSCALED}), parts)))
+        return weights | {"statistics": statistics_of(features)}
+
+    @property
+    def _views(self) -> dict[str, Any]:
+        return vars(self.model.config.augment) | {"views": 0, "feature_dropout": 0}
+
+    @property
+    def _settings(self) -> str:
+        config = self.model.config
+        whole = (
+            self._plan,
+            self.model.dataset.fingerprint,
             config.data.crop,
             config.init,
             config.model.backbone_file,
         )
-        return self.folder / f"encoder-{name}.safetensors"
+        cut = self.model.budgets[0], config.sen.ranking, config.data.label_fraction, self._views
+        return _digest(*whole, *(cut if self._is_cut else ()))
+
+    @property
+    def _file(self) -> UPath:
+        return self.folder / f"encoder-{_digest(self._settings, self.cut.get('kept'))}.safetensors"
 
 
 def _digest(*parts: object) -> str:

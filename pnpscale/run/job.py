@@ -14,7 +14,7 @@ from upath import UPath
 from pnpscale.config.paths import new_run_dir
 from pnpscale.config.train import KINDS, TrainConfig
 from pnpscale.data.dataset import Dataset
-from pnpscale.data.folds import Fold, fold_of_each
+from pnpscale.data.folds import POOLED, Fold, fold_of_each
 from pnpscale.data.phantoms import pack_phantoms
 from pnpscale.data.reader import check_shards
 from pnpscale.data.subset import Subset
@@ -25,6 +25,7 @@ from pnpscale.run.encoding import Encoding
 from pnpscale.run.recipe import Recipe, recipe_for
 from pnpscale.run.saved_settings import claim_folder, earlier_settings, has_results
 from pnpscale.run.start import StartingModel
+from pnpscale.sen.budget import ceiling
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import locate
 from pnpscale.tasks.base import Task
@@ -70,12 +71,8 @@ class Job:
 
     @property
     def encoding(self) -> Encoding:
-        return Encoding(
-            self.config,
-            self.dataset,
-            self.start.inputs,
-            locate(self.config.run.cache or self.folder / ".cache"),
-        )
+        run = self.folder if self.fold is None else self.folder.parent.parent
+        return Encoding(self.start, run, locate(self.config.run.cache or run / ".cache"))
 
     @cached_property
     def folds(self) -> list["Job"]:
@@ -84,9 +81,12 @@ class Job:
         held_out = fold_of_each(self.dataset, count, seed) if count > 1 else np.zeros(0)
         for fold in range(count) if count > 1 else ():
             config = copy.deepcopy(self.config)
-            config.folds, config.seed, config.run.cache = 1, count * seed + fold, str(self.encoding.folder)
+            config.folds, config.seed = 1, count * seed + fold
             config.wandb.group = config.wandb.group or self.folder.name
-            dataset, folder = Fold.of(self.dataset, held_out != fold), self.folder / "folds" / str(fold)
+            dataset, folder = (
+                Fold.of(self.dataset, train=(POOLED, held_out != fold)),
+                self.folder / "folds" / str(fold),
+            )
             jobs.append(dataclasses.replace(self, config=config, dataset=dataset, folder=folder, fold=fold))
             vars(jobs[-1])["start"] = self.start  # so they share one encoder
         return jobs
@@ -153,6 +153,14 @@ class Job:
     def may_edit(self, step: int) -> bool:
         last = (1 - self.config.train.decay) * self.steps
         return step < self.steps and self.warmup * self.steps <= step <= last
+
+    def flops_allowed(self, step: int) -> float:
+        """For the trained layers after a validation. The last chance to edit brings them to their budget."""
+        if not (budget := self.start.budgets[1]):
+            return math.inf
+        later = self.next_validation(step)
+        is_last = later >= self.steps or later > (1 - self.config.train.decay) * self.steps
+        return ceiling(self.architecture.flops, budget, 1 if is_last else step / self.steps)
 
 
 def prepare(config: TrainConfig, started: float, folder: UPath | None = None) -> Job:
@@ -253,9 +261,9 @@ def _check_settings(job: Job) -> None:
     if not config.init and not (job.folder / "checkpoints").exists():
         for tokenizer in start.tokenizers.values():
             tokenizer.pretrained(config.model.backbone_file)  # so that any download is done before Ray starts
-    for key, cost, most in (
-        ("sen.max_parameters", start.parameters, config.sen.max_parameters),
-        ("sen.max_flops", start.flops, config.sen.max_flops),
-    ):
-        if most and cost > most:
-            raise UserError(f"The model starts at {cost}, above {key}={most}. Raise that, or start smaller.")
+    if start.parameters > (most := config.sen.max_parameters or math.inf):
+        raise UserError(
+            f"The model starts at {start.parameters}, above sen.max_parameters={most}. "
+            "Raise that, or start smaller."
+        )
+    job.start.budgets  # noqa: B018 - refuses one that is out of reach

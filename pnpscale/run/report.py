@@ -34,6 +34,8 @@ def write_run_report(run: UPath) -> None:
         "loss": saved_figure(folder, "loss", _losses(records, edits), figures.loss, WIDE),
         "growth": saved_figure(folder, "growth", counts, partial(figures.growth, summary["steps"]), tall),
     }
+    if costs := _costs(summary, records, edits):
+        training["cost"] = saved_figure(folder, "cost", costs, figures.cost, (WIDE[0] / 2, WIDE[1]))
     assessment = json.loads((folder / "assessment.json").read_bytes())
     if "band" not in summary:
         _write_pretraining(run, assessment, training, [record for record in records if "val_loss" in record])
@@ -65,6 +67,16 @@ def _losses(records: list[dict[str, Any]], edits: list[dict[str, Any]]) -> Colum
         counts = Counter(edit["step"] for edit in edits if edit["action"] == action for _ in edit["groups"])
         table[name] = [counts[step] for step in table["step"]]
     return table
+
+
+def _costs(summary: dict[str, Any], records: list[dict[str, Any]], edits: list[dict[str, Any]]) -> Columns:
+    """Validation error against FLOPs: of the encoder's cuts, or else of a model that was pruned."""
+    if tried := (summary.get("encoder") or {}).get("tried"):
+        return {name: [each[name] for each in tried] for name in ("flops", "error")}
+    if not any(edit["action"] == "prune" for edit in edits):
+        return {}
+    latest = {record["flops"]: record["val_loss"] for record in records if "flops" in record}
+    return {"flops": list(latest), "error": list(latest.values())} if latest else {}
 
 
 def _group_counts(layers: dict[str, Any], edits: list[dict[str, Any]]) -> Columns:

@@ -1,6 +1,7 @@
 """The model at step 0: new, on a pretrained backbone, or carried over from an earlier run."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
@@ -13,13 +14,17 @@ from pnpscale.deploy.description import Description, read_description, read_know
 from pnpscale.deploy.known_cases import TRAINED, KnownCases, known_among
 from pnpscale.inputs.combined import Inputs
 from pnpscale.model.architecture import Architecture
+from pnpscale.model.encoder import EncoderPlan
 from pnpscale.run.defaults import FROZEN
-from pnpscale.run.encoding import encoder_plan
-from pnpscale.sen.budget import starting_architecture
+from pnpscale.run.encoder_plan import encoder_plan
+from pnpscale.sen.budget import flop_budget, smallest_architecture, starting_architecture
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import locate
 from pnpscale.tasks import TASKS
 from pnpscale.tasks.base import Task
+
+# By whether a task answers for pixels: the share of a budget that is left for the layers after an encoder.
+TRAINED_SHARE = {True: 0.15, False: 0.01}
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,28 @@ class StartingModel:
             for name in inherited.layers
         }
         return inherited.with_groups({name: list(range(count)) for name, count in counts.items()})
+
+    @cached_property
+    def budgets(self) -> tuple[int | None, int | None]:
+        """The FLOPs that the frozen encoder may end with, and those of each fold's own layers."""
+        sen, members, saved = self.config.sen, self.config.folds or 1, self.inputs.preprocessing.encoder
+        plan, own = saved and EncoderPlan(**saved), members * self.architecture.flops
+        whole = plan.flops if plan else 0
+        if not (total := flop_budget(sen, whole + own)):
+            return None, None
+        least = (
+            own + 2 * plan.embedding_flops
+            if plan
+            else members * smallest_architecture(sen, self.architecture).flops
+        )
+        if total < least:
+            raise UserError(
+                f"The model starts at {whole + own} FLOPs, and SEN cannot cut it below {least}, which is "
+                f"sen.keep={math.ceil(100 * least / (whole + own)) / 100}. Raise sen.keep or sen.max_flops."
+            )
+        if plan:
+            own = max(own, int(TRAINED_SHARE[self.task.pixels] * total), total - whole)
+        return (total - own, own // members) if plan else (None, total // members)
 
     @property
     def parts(self) -> dict[str, list[str]]:

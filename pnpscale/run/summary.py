@@ -4,7 +4,14 @@ import json
 from typing import Any
 
 from pnpscale.band import Band
-from pnpscale.evaluation.wording import guarantee, left_out_text, metric_lines, pretraining_lines, thresholds
+from pnpscale.evaluation.wording import (
+    cut_text,
+    guarantee,
+    left_out_text,
+    metric_lines,
+    pretraining_lines,
+    thresholds,
+)
 from pnpscale.render.text import labelled
 from pnpscale.run.job import Job
 from pnpscale.system.journal import Follower
@@ -21,7 +28,7 @@ def summary_text(job: Job) -> str:
     )
     size = f"{job.architecture.parameters:,} → {summary['parameters']:,} parameters"
     parts = {
-        "Size": [f"{size}; groups grown {grown}, pruned {pruned}"],
+        "Size": [f"{size}; groups grown {grown}, pruned {pruned}", cut_text(summary.get("encoder"))],
         **_results(job, summary),
         "Model": [str(job.folder / "model")],
     }

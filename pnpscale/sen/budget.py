@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pnpscale.config.train import SenConfig
 from pnpscale.model.architecture import Architecture
 
+PRUNING = 0.1, 0.4  # the shares of the steps between which a model comes down to its budget
+
 
 def limit(config: SenConfig, architecture: Architecture, name: str) -> int:
     layer = architecture.layers[name]
@@ -36,6 +38,23 @@ def starting_architecture(config: SenConfig, empty: Architecture) -> Architectur
 def largest_architecture(config: SenConfig, start: Architecture) -> Architecture:
     counts = {name: max(limit(config, start, name), start.count(name)) for name in evolving(config, start)}
     return start.with_groups(start.groups | {name: list(range(count)) for name, count in counts.items()})
+
+
+def smallest_architecture(config: SenConfig, start: Architecture) -> Architecture:
+    counts = {name: int(not start.layers[name].residual) for name in evolving(config, start)}
+    return start.with_groups(start.groups | {name: list(range(count)) for name, count in counts.items()})
+
+
+def flop_budget(config: SenConfig, start: int) -> int | None:
+    """What a model that starts at so many FLOPs may end with."""
+    share = max(int(config.keep * start), 1) if config.keep and config.keep < 1 else None
+    return min(filter(None, (config.max_flops, share)), default=None)
+
+
+def ceiling(start: int, budget: int, progress: float) -> float:
+    """The FLOPs allowed at that share of the steps. Most go early, while the rest can still make up."""
+    first, last = PRUNING
+    return budget + max(start - budget, 0) * min(max((last - progress) / (last - first), 0), 1) ** 2
 
 
 def obstacle(config: SenConfig, architecture: Architecture, name: str) -> str:

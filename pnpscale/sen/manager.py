@@ -9,8 +9,10 @@ import numpy as np
 
 from pnpscale.config.train import SenConfig
 from pnpscale.model.architecture import Architecture
+from pnpscale.model.snapshot import Snapshot
 from pnpscale.sen.budget import evolving, gain_per_flop, limit, obstacle
 from pnpscale.sen.edits import Edit, edited_architecture
+from pnpscale.sen.ranking import within_budget
 from pnpscale.sen.utility import Utilities
 
 PRUNES_TRIED = 3  # at one plateau, by the default rule; each costs a validation pass
@@ -77,6 +79,32 @@ class GateManager:
         else:
             edits += self._grow_where_it_pays(architecture, edits, open_layers, utilities)
         self.state.stale = 0
+        return self._noted(edits)
+
+    def trim(self, snapshot: Snapshot, flops: float) -> list[Edit]:
+        """Down to so many FLOPs. A gate's second moment is the mean square of its recent gradients."""
+        model = snapshot.architecture
+        names = [name for name in evolving(self.config, model) if model.count(name)]
+        worth = [
+            (snapshot.read(f"{name}.gate", "value").square() * snapshot.read(f"{name}.gate", "exp_avg_sq"))
+            .cpu()
+            .numpy()
+            for name in names
+        ]
+        stays = within_budget(
+            worth,
+            [model.layers[name].group_flops for name in names],
+            flops - model.with_groups(model.groups | {name: [] for name in names}).flops,
+            self.config.ranking,
+            np.random.default_rng([self.seed, self.state.validations]),
+            [not model.layers[name].residual for name in names],
+        )
+        gone = {
+            name: np.array(model.groups[name])[~own].tolist() for name, own in zip(names, stays, strict=True)
+        }
+        return self._noted([Edit(name, "prune", ids, "for the budget") for name, ids in gone.items() if ids])
+
+    def _noted(self, edits: list[Edit]) -> list[Edit]:
         made = (edit for edit in edits if edit.action != "skip")
         self.state.history += [
             {"validation": self.state.validations, **dataclasses.asdict(edit)} for edit in made

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from pnpscale.config.study import StudySettings
+from pnpscale.data.folds import fold_of_each
 from pnpscale.run.job import Job
 from pnpscale.studies import statistics
 from pnpscale.studies.trials import Trial, error_name
 
 RATE_STEP, MOST_RATE_STEPS = 3, 3  # rates are tried a factor of 3 apart, up to 27 from the baseline's
 DATA_ARM = "data0.5"
+ENOUGH_TEST_CASES, LEAST_FOLDS = 500, 4
 
 Changes = dict[str, Any]
 
@@ -33,6 +35,10 @@ class Claim:
         ] = {}  # by arm, and by steps from the baseline's learning rate
         self.arms: dict[str, list[Trial]] = {}
         self.controls: dict[str, Trial] = {}
+        # To help out a small test split, each seed is also tested on a fold of the training split.
+        self._folds, self._fold_count = None, max(settings.seeds, LEAST_FOLDS)
+        if base.dataset.splits["test"].samples < ENOUGH_TEST_CASES and not (base.folds or base.left_out):
+            self._folds = fold_of_each(base.dataset, self._fold_count, base.config.seed, ["train"])
 
     @property
     def trials(self) -> list[Trial]:
@@ -50,16 +56,32 @@ class Claim:
         self._plan_arms()
         return self.trials
 
-    def run(self, run_trials: Callable[[list[Trial]], None]) -> None:
+    def run(self, run_trials: Callable[[list[Trial]], None], say: Callable[[str], None] = print) -> None:
         self.tuning = {}
         while self._plan_tuning():
             run_trials(self._distinct(*(rates.values() for rates in self.tuning.values())))
         self._plan_arms()
+        if self.detectable:
+            say(f"Going by the tuning runs, the study can detect an effect of {self.detectable:.2g} at best.")
         run_trials(self.trials)
+
+    @property
+    def detectable(self) -> float | None:
+        """From the validation errors of the baseline's two best rates. Noise between seeds comes on top."""
+        best = sorted(self.tuning["baseline"].values(), key=lambda trial: trial.val_error)[:2]
+        first, second = (trial.errors("val") for trial in best)
+        if first is None or second is None:
+            return None
+        test, train = (len(np.unique(self.base.dataset.index(split)["group"])) for split in ("test", "train"))
+        cases = test + (0 if self._folds is None else train / self._fold_count)
+        return statistics.detectable(np.nanstd(first - second), cases, len(self.seeds), self.settings.alpha)
 
     def _rung(self, style: str, k_max: int) -> Changes:
         sen = self.base.config.sen
-        by_kind = {kind: -(-most * k_max // sen.k_max) for kind, most in sen.k_max_by_kind.items()}
+        by_kind = {
+            kind: -(-most * k_max // sen.k_max) if kind in sen.kinds else most
+            for kind, most in sen.k_max_by_kind.items()
+        }
         rule = "none" if style == "fixed" else "payoff" if self._fixed else sen.rule
         limits: Changes = {"sen.max_parameters": None, "sen.max_flops": None}
         if style == "grown" and self._fixed:
@@ -124,7 +146,8 @@ class Claim:
 
     def _trial(self, arm: str, seed: int, changes: Changes) -> Trial:
         """An arm that turns out to equal another shares its runs."""
-        trial = Trial(self.base, arm, seed, changes)
+        fold = (seed - self._tuning_seed) % self._fold_count
+        trial = Trial(self.base, arm, seed, changes, None if self._folds is None else self._folds == fold)
         return next((other for other in self.trials if other.settings == trial.settings), trial)
 
     def conclude(self) -> dict[str, Any]:
@@ -156,12 +179,12 @@ class Claim:
                 (self.arms[reference][at].errors("test"), self.arms[arm][at].errors("test"))
                 for at, arm in enumerate(chosen)
             )
-            gains = np.array(
-                [before - after for before, after in pairs if before is not None and after is not None]
-            )
-            labelled = ~np.isnan(gains.reshape(-1, len(index))).any(0)
+            each = [before - after for before, after in pairs if before is not None and after is not None]
+            gains = np.array([own[-len(index) :] for own in each]).reshape(-1, len(index))
+            labelled = ~np.isnan(gains).any(0)
+            in_folds = [own[: -len(index)][~np.isnan(own[: -len(index)])] for own in each]
             effect = statistics.effect(
-                gains.reshape(-1, len(index))[:, labelled], index["group"][labelled], self.settings.alpha
+                gains[:, labelled], index["group"][labelled], self.settings.alpha, in_folds
             )
             effects[lever] = effect
             levers[lever] = {
@@ -176,6 +199,8 @@ class Claim:
             "levers": levers,
             "error": error_name(self.base),
             "smallest_effect": smallest,
+            "detectable": self.detectable,
+            "pooled_folds": self._folds is not None,
             "alpha": self.settings.alpha,
             "steps": self.base.steps,
             "ladder": self.ladder,

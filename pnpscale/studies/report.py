@@ -125,9 +125,10 @@ def verdict_in_words(result: dict[str, Any]) -> str:
         )
         for lever, own in result["levers"].items()
     ]
+    cases = "the test split" + " and held-out folds" * result["pooled_folds"]
     return (
         f"The verdict is {result['verdict']}. {finding} "
-        f"The gains on the test split were: {'; '.join(gains)}. "
+        f"The gains on {cases} were: {'; '.join(gains)}. "
         f"This holds for runs of {result['steps']:,} steps, "
         f"from a baseline of {result['parameters']['baseline']:,} "
         f"parameters up to {max(result['parameters'].values()):,}."

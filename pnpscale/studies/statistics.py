@@ -1,6 +1,6 @@
 """From errors per seed and case to each lever's effect, and from the effects to a verdict."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,24 +29,35 @@ def choose(val_errors: Mapping[str, np.ndarray]) -> list[str]:
     return [names[np.delete(table, seed, 1).mean(1).argmin()] for seed in range(table.shape[1])]
 
 
-def effect(gains: np.ndarray, groups: np.ndarray, alpha: float) -> Effect | None:
-    """`gains` is seeds × cases. Seeds and groups of cases are crossed random factors."""
+def effect(
+    gains: np.ndarray, groups: np.ndarray, alpha: float, own: Sequence[np.ndarray] = ()
+) -> Effect | None:
+    """`gains` is seeds × cases, which are crossed random factors. A seed may also have cases of its `own`."""
     if len(gains) < 2 or len(np.unique(groups)) < 2:
         return None
     value, units = gains.mean(), np.unique(groups, return_inverse=True)[1]
     table = np.array([np.bincount(units, seed - value) for seed in gains]) / np.bincount(units).mean()
     seeds, count = table.shape
     rest = table - table.mean(0) - table.mean(1, keepdims=True)
-    from_seeds = table.mean(1).var(ddof=1) / seeds
+    means = np.array([np.append(*both).mean() for both in zip(gains, own or gains[:, :0], strict=True)])
+    value, from_seeds = means.mean(), means.var(ddof=1) / seeds
+    shared = gains.size / (gains.size + sum(map(len, own)))
     # The scatter of the seeds' means already holds what is neither a seed's nor a case's.
     counted = np.square(rest).sum() / ((seeds - 1) * (count - 1) * seeds)
-    from_cases = max(table.mean(0).var(ddof=1) - counted, 0) / count
+    from_cases = shared**2 * max(table.mean(0).var(ddof=1) - counted, 0) / count
     variance = max(from_seeds + from_cases, 1e-30)
     freedom = variance**2 / max(
         from_seeds**2 / (seeds - 1) + from_cases**2 / (count - 1), 1e-60
     )  # Satterthwaite
     margin = stats.t.ppf(1 - alpha / len(LEVERS), freedom) * variance**0.5
     return Effect(float(value), float(value - margin), float(value + margin), seeds)
+
+
+def detectable(deviation: float, cases: float, seeds: int, alpha: float) -> float:
+    """The least effect that is found four times in five, if a case's gain has that `deviation`."""
+    return float(
+        stats.t.ppf([1 - alpha / len(LEVERS), 0.8], seeds - 1).sum() * deviation / (cases * seeds) ** 0.5
+    )
 
 
 def passing(effects: Mapping[str, Effect | None], smallest: float) -> list[str]:

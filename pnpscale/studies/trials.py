@@ -15,6 +15,7 @@ from upath import UPath
 
 from pnpscale.config.schema import assign, settings
 from pnpscale.config.train import TrainConfig
+from pnpscale.data.folds import Fold
 from pnpscale.run.job import Job, prepare
 from pnpscale.sen.budget import largest_architecture
 from pnpscale.system.journal import Follower
@@ -45,6 +46,9 @@ class Trial:
     arm: str
     seed: int
     changes: Mapping[str, Any]
+    held_out: np.ndarray | None = dataclasses.field(
+        default=None, compare=False
+    )  # training cases that it is tested on
 
     @property
     def folder(self) -> UPath:
@@ -67,7 +71,14 @@ class Trial:
         return {key: value for key, _, value in settings(self.config) if key != "run.dir"}
 
     def job(self) -> Job:
-        return prepare(self.config, time.time())
+        job = prepare(self.config, time.time())
+        if self.held_out is None:
+            return job
+        tested = np.append(self.held_out, np.ones(job.dataset.splits["test"].samples, bool))
+        parts = Fold.of(job.dataset, train=(["train"], ~self.held_out), test=(["train", "test"], tested))
+        resplit = dataclasses.replace(job, dataset=parts)
+        vars(resplit)["start"] = job.start
+        return resplit
 
     @property
     def status(self) -> str:

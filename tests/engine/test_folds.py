@@ -81,7 +81,7 @@ def test_folds_divide_patients_and_classes_evenly(tmp_path):
     assert all(len(set(folds[index["group"] == group])) == 1 for group in index["group"])
     assert np.ptp([len(set(index["group"][(folds == at) & (index["label"] == 1)])) for at in range(5)]) <= 1
     fold, whole = (
-        Fold.of(dataset, folds != 2),
+        Fold.of(dataset, train=(POOLED, folds != 2)),
         np.concatenate([images_of(dataset.root, split)["images"] for split in POOLED]),
     )
     reader = reader_of(fold, "train")

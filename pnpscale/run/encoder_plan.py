@@ -1,0 +1,39 @@
+"""Which frozen encoder a run has, and at how many tokens."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from pnpscale.config.train import TrainConfig
+from pnpscale.data.dataset import Dataset
+from pnpscale.deploy.description import Description
+from pnpscale.model.encoder import plan_for
+from pnpscale.run.defaults import FROZEN
+from pnpscale.tasks import TASKS
+
+PATCH = 14  # about that of any vision transformer, in pixels
+LEAST_TOKENS, MOST_ENLARGED, MOST_TOKENS, TOKENS_OF_A_SET = 49, 160, 256, 400_000
+
+
+def encoder_plan(config: TrainConfig, dataset: Dataset, origin: Description | None) -> dict[str, Any] | None:
+    """Small images are enlarged as far as the set's size makes that cheap."""
+    name, own, dense = (
+        config.model.backbone or "",
+        dataset.preprocessing,
+        TASKS[config.task or dataset.task].pixels,
+    )
+    if origin:
+        return (
+            origin.preprocessing.encoder and origin.preprocessing.encoder | {"dense": dense}
+            if own.channels
+            else None
+        )
+    if not (name.startswith(FROZEN) and own.channels):
+        return None
+    shape = [config.data.crop] * 2 if config.data.crop else own.shape
+    affordable = TOKENS_OF_A_SET // sum(split.samples for split in dataset.splits.values())
+    enlarged = np.clip(affordable, LEAST_TOKENS, MOST_TOKENS if dense else MOST_ENLARGED)
+    tokens = config.model.tokens or max(min(math.prod(shape) // PATCH**2, MOST_TOKENS), int(enlarged))
+    return dataclasses.asdict(plan_for(name.removeprefix(FROZEN), shape, tokens, dense))
