@@ -13,7 +13,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.runs import PLAIN, SideBySide, job_for, packed, row, table
+from pnpscale.data.dataset import Dataset
 
+MOST_CASES = 1000  # to train on, in `encoder`
 CUTS = {
     "Whole": ["sen.keep=1"],
     "SEN, 40%": ["sen.keep=0.4"],
@@ -40,9 +42,14 @@ def show(name: str, arms: dict[str, list[Future[dict[str, Any]]]]) -> None:
 def encoder(pool: SideBySide, sources: Path, out: Path) -> None:
     for name in ("retinopathy", "malignant", "brain_mri", "pneumonia"):
         data, cache = packed(sources, out, name), f"run.cache={out / 'cache' / f'cuts-{name}'}"
-        arms = {}
+        arms, part = (
+            {},
+            f"data.train_fraction={min(MOST_CASES / Dataset.open(data).splits['train'].samples, 1)}",
+        )
         for at, (arm, keys) in enumerate(CUTS.items()):
-            arms[arm] = pool.seeds(data, out / "cuts" / f"{name}-{at}", *QUICK, cache, *keys, plain=False)
+            arms[arm] = pool.seeds(
+                data, out / "cuts" / f"{name}-{at}", *QUICK, cache, part, *keys, plain=False
+            )
         show(name, arms)
 
 

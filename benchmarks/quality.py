@@ -14,8 +14,9 @@ from statistics import mean
 from typing import Any
 
 from benchmarks.runs import SEEDS, SETS, SideBySide, packed, row, saved, table, whole_command
+from pnpscale.system.cores import usable_cores
 
-SIDES, RATES = (126, 224), (1e-3, 3e-3)  # of the probe, and of the U-Net
+SIDES, RATES, TRIAL_SECONDS = (126, 224), (3e-4, 1e-3), 100  # of the probe, and of the U-Net
 
 
 def peer(out: Path, *arguments: object) -> dict[str, Any]:
@@ -36,8 +37,8 @@ def compare(sources: Path, out: Path, name: str) -> None:
         ]
     seconds = first["seconds"] + json.loads(data.with_suffix(".json").read_text())["seconds"]
     if first["task"] == "segment":
-        metric, allowed = "dice", round(first["seconds"] - first["startup_seconds"])
-        rate = max(RATES, key=lambda rate: peer(out, "unet", data, 0, rate, allowed)["val"])
+        metric, allowed = "dice", round(usable_cores() * first["train_seconds"])
+        rate = max(RATES, key=lambda rate: peer(out, "unet", data, 0, rate, TRIAL_SECONDS)["val"])
         theirs = [peer(out, "unet", data, seed, rate, allowed) for seed in SEEDS]
     else:  # the probe has no seed, and gets the side that is better on the test split
         tried = [peer(out, "probe", f"{sources / SETS[name][0]}.zip", data, side) for side in SIDES]

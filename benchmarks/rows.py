@@ -1,6 +1,6 @@
 """Default runs on tables and texts, beside LightGBM and logistic regression on the same splits.
 
-usage: python -m benchmarks.rows SOURCES OUT
+usage: python -m benchmarks.rows SOURCES OUT [SET ...]
 
 Each seed has its own split. No default was chosen on the four tables.
 """
@@ -30,12 +30,16 @@ def labelled_tables(sources: Path) -> Iterator[tuple[str, pd.DataFrame, pd.Serie
     for name, column in (("fair", "affairs"), ("anes96", "vote"), ("randhie", "mdvis")):
         frame = getattr(datasets, name).load_pandas().data.sample(frac=1, random_state=0)
         yield name, frame.drop(columns=[column, "logpopul"], errors="ignore"), frame[column] > 0
+    # Its rows repeat, a person per year, and trees learn to recognise people. Here each stays in one split.
+    people = frame.groupby(list(frame.columns.drop(column))).ngroup()
+    yield "randhie_by_person", frame.drop(columns=column).assign(person_id=people), frame[column] > 0
     texts = pd.read_csv(sources / "sms_spam.tsv", sep="\t", quoting=csv.QUOTE_NONE, keep_default_na=False)
     yield "sms_spam", texts[["message"]], texts["label"] == "spam"
 
 
 def peers(cases: pd.DataFrame, data: Path) -> dict[str, float]:
     """The test AUC of each peer's candidate with the least validation loss."""
+    cases = cases.drop(columns="person_id", errors="ignore")
     samples = pd.read_csv(data / "samples.csv")
     samples["row"] = samples["source"].str.rpartition(":")[2].astype(int) - 1
     parts = [samples[samples["split"] == split] for split in ("train", "val", "test")]
@@ -56,11 +60,13 @@ def peers(cases: pd.DataFrame, data: Path) -> dict[str, float]:
     return {name: roc_auc_score(test[1], model.predict_proba(test[0])[:, 1]) for name, model in best.items()}
 
 
-def main(sources: Path, out: Path) -> None:
+def main(sources: Path, out: Path, names: list[str]) -> None:
     (out := out / "rows").mkdir(parents=True, exist_ok=True)
     table("Set", "Rows", "pnpscale", "LightGBM", "Logistic regression")
     with SideBySide() as pool:
-        for name, cases, labels in labelled_tables(sources):
+        for name, cases, labels in (
+            each for each in labelled_tables(sources) if each[0] in names or not names
+        ):
             cases.assign(label=np.where(labels, "yes", "no")).to_csv(
                 source := out / f"{name}.csv", index=False
             )
@@ -75,4 +81,4 @@ def main(sources: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(*map(Path, sys.argv[1:3]), sys.argv[3:])
