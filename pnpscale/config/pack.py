@@ -26,6 +26,11 @@ class PackConfig:
         "The class folders or label values that mean P, as in positive=[2,3,4]. The rest mean not-P. "
         "For task=segment these are mask values, colours (#ff0000) or outlines' names, by default all but 0.",
     )
+    questions: list[str] = setting(
+        [],
+        "Several yes/no questions for one model: label columns, findings in a cell, classes, or mask values. "
+        "In a column, positive= names what means yes, if that is not 1, yes or true.",
+    )
     ambiguous: list[str] = setting([], "The classes or mask values that are neither P nor not-P.")
     ignore: list[str] = setting([], "The mask values that do not count, or classes to pack without a label.")
     negative: list[str] = setting([], "Labels that are not-P although they contain a positive class's name.")

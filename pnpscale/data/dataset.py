@@ -43,6 +43,16 @@ ROW_INDEX = np.dtype([*INDEX.descr, ("row", MEMBER)])  # where samples have fiel
 MASK_INDEX = np.dtype([*INDEX.descr, ("truth", MEMBER)])  # where masks are also kept at their files' size
 
 
+def with_questions(layout: np.dtype, count: int) -> np.dtype:
+    """With several, `labels` has one for each, and `label` is what `overall` makes of them."""
+    return np.dtype([*layout.descr, ("labels", "u1", (count,))]) if count > 1 else layout
+
+
+def labels_of(index: np.ndarray) -> np.ndarray:
+    """Samples × questions."""
+    return index["labels"] if "labels" in (index.dtype.names or ()) else index["label"][:, None]
+
+
 @dataclass(frozen=True)
 class Shard:
     name: str
@@ -103,6 +113,7 @@ class Dataset:
     )  # the `Label` of each class or mask value
     audit: list[str] = dataclasses.field(default_factory=list)  # what casts doubt on any model of this data
     splitting: dict[str, Any] = dataclasses.field(default_factory=dict)  # the keys that decided the splits
+    questions: list[str] = dataclasses.field(default_factory=list)  # if there are several
 
     @classmethod
     def open(cls, location: Location) -> "Dataset":
@@ -132,7 +143,8 @@ class Dataset:
 
     def index(self, split: str) -> np.ndarray:
         index = self._array(f"{split}.index.npy")
-        if index.dtype not in ([ROW_INDEX] if self.preprocessing.rows else [INDEX, MASK_INDEX]):
+        layouts = [ROW_INDEX] if self.preprocessing.rows else [INDEX, MASK_INDEX]
+        if index.dtype not in [with_questions(layout, len(self.questions)) for layout in layouts]:
             raise UserError(f"{self.root} has an index that is not in this release's layout. Pack again.")
         return index
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pnpscale.data.dataset import Dataset, Split
+from pnpscale.data.dataset import Dataset, Split, labels_of
 from pnpscale.decode.labels import Label
 
 POOLED = ("train", "calibration")  # val guides every fold, and so takes no part in the band
@@ -17,7 +17,9 @@ def fold_of_each(dataset: Dataset, folds: int, seed: int, splits: Sequence[str] 
     index = np.concatenate([dataset.index(split) for split in splits])
     _, groups, sizes = np.unique(index["group"], return_inverse=True, return_counts=True)
     rarest = np.full(len(sizes), np.inf)
-    np.minimum.at(rarest, groups, np.bincount(index["label"])[index["label"]] * len(Label) + index["label"])
+    kinds = labels_of(index) + len(Label) * np.arange(labels_of(index).shape[1])
+    rarity = np.bincount(kinds.ravel())[kinds] * len(Label) * kinds.shape[1] + kinds
+    np.minimum.at(rarest, groups, rarity.min(1))
     order = np.lexsort((np.random.default_rng([seed, 4]).random(len(sizes)), sizes, rarest))
     return (np.argsort(order) % folds)[groups]
 

@@ -161,7 +161,7 @@ class SplitReader:
             for slot, sample in enumerate(samples.tolist()):
                 members[name][slot] = cases[sample][name]
         members |= {} if self._numbers is None else {"cases": self._numbers[samples]}
-        return members | {"labels": self.index["label"][samples]}
+        return members | {"labels": self.index["labels" if self.dataset.questions else "label"][samples]}
 
     def _load(self, samples: list[int]) -> Cases:
         on_disk = {sample: self._disk.get(sample) for sample in samples} if self._disk else {}

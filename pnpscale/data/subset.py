@@ -28,7 +28,8 @@ class Subset:
         self._reader, self._samples = reader, samples.repeat(times)
         self._labels_from = labels_from.repeat(times) if shuffle_labels else None
         self.index, self.decoders, self.dataset = reader.index[self._samples], reader.decoders, reader.dataset
-        self.index["label"] = reader.index["label"][labels_from.repeat(times)]
+        for name in {"label", "labels"}.intersection(self.index.dtype.names or ()):
+            self.index[name] = reader.index[name][labels_from.repeat(times)]
 
     def sources(self) -> list[str]:
         sources = self._reader.sources()

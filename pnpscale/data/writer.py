@@ -7,7 +7,7 @@ import json
 import math
 import tarfile
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ from pnpscale.data.dataset import (
     Shard,
     Split,
     fingerprint_of,
+    with_questions,
 )
 from pnpscale.data.row_encoding import RowEncoding
 from pnpscale.decode.cells import Cells
@@ -44,6 +45,7 @@ class Sample:
     mask: np.ndarray | None = None  # uint8 `Label` values, height × width
     row: Cells | None = None
     truth: bytes | None = None  # the mask at its file's size, as `compressed` gives it
+    labels: Sequence[int] = ()  # for each of several questions, which are also the masks' first axis
 
 
 def write_dataset(
@@ -54,17 +56,19 @@ def write_dataset(
     shard_bytes: int = SHARD_BYTES,
     encoding: RowEncoding | None = None,
     with_truth: bool = False,
+    questions: Sequence[str] = (),
 ) -> Dataset:
     """Write shards and indexes. The folder is complete once the caller commits the result."""
     make_folder(root)
     statistics, written = PixelStatistics(), {}
-    layout = ROW_INDEX if encoding else MASK_INDEX if with_truth else INDEX
+    layout = with_questions(ROW_INDEX if encoding else MASK_INDEX if with_truth else INDEX, len(questions))
     for name in SPLITS:
         samples = iter(splits.get(name, ()))
         counted = map(statistics.add, samples) if name == "train" else samples
         written[name] = _write_split(root, name, counted, shard_bytes, layout)
-    return write_indexes(
-        root, task, positive, dataclasses.replace(statistics.result(), rows=encoding), written
+    preprocessing = dataclasses.replace(statistics.result(), rows=encoding)
+    return dataclasses.replace(
+        write_indexes(root, task, positive, preprocessing, written), questions=list(questions)
     )
 
 
@@ -100,7 +104,8 @@ def _write_split(
                     members = _members(sample)
                     tar.write({"__key__": sample.key, **members})
                     size, spans = _spans(members)
-                    own.append((end, size, *spans[:2], sample.label, sample.group, *spans[2:]))
+                    each = [sample.labels] if sample.labels else []
+                    own.append((end, size, *spans[:2], sample.label, sample.group, *spans[2:], *each))
                     if (end := end + size) >= shard_bytes:
                         break
             file.seek(0)
@@ -116,6 +121,7 @@ def _write_split(
 def _members(sample: Sample) -> dict[str, bytes]:
     members = {
         "cls": b"%d" % sample.label,
+        "labels.npy": npy_bytes(np.array(sample.labels, np.uint8)) if sample.labels else None,
         "image.npy": None if sample.image is None else npy_bytes(sample.image),
         "mask.npy": None if sample.mask is None else npy_bytes(sample.mask),
         "json": None if sample.row is None else json.dumps(sample.row).encode(),
@@ -130,7 +136,7 @@ def _spans(members: dict[str, bytes]) -> tuple[int, list[tuple[int, int]]]:
     for name, content in sorted(members.items()):  # as webdataset writes them
         spans[name] = size + tarfile.BLOCKSIZE, len(content)
         size += tarfile.BLOCKSIZE + len(content) + -len(content) % tarfile.BLOCKSIZE
-    return size, [span for name, span in spans.items() if name != "cls"]
+    return size, [span for name, span in spans.items() if name not in ("cls", "labels.npy")]
 
 
 def npy_bytes(array: np.ndarray) -> bytes:

@@ -1,6 +1,7 @@
 """What a label can be, and how the names of classes are compared."""
 
 import re
+from collections.abc import Collection
 from enum import IntEnum
 
 from pnpscale.decode.files import fold
@@ -16,6 +17,11 @@ class Label(IntEnum):
 
 
 LABEL_NAMES = {Label.NOT_P: "not-P", Label.P: "P", Label.AMBIGUOUS: "ambiguous", Label.IGNORE: "unlabelled"}
+
+
+def overall(labels: Collection[int]) -> Label:
+    """One label for a case of several questions: P if any is."""
+    return Label.P if Label.P in labels else Label(min(labels))
 
 
 def label_key(text: str) -> str:

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import safetensors.numpy
@@ -37,9 +37,14 @@ FILES = ("model.json", "weights.safetensors")
 class Bundle:
     description: Description
     model: Operator
-    safeguards: Safeguards
+    each_question: list[Safeguards]
     known: list[KnownCases]
     inputs: Inputs
+
+    @property
+    def safeguards(self) -> Safeguards:
+        """Of the first question."""
+        return self.each_question[0]
 
     @property
     def task(self) -> Answering:
@@ -66,13 +71,17 @@ def save_bundle(
     folder: UPath,
     description: Description,
     weights: dict[str, Tensor],
-    safeguards: Safeguards | None = None,
+    safeguards: Sequence[Safeguards] = (),
     known: Sequence[KnownCases] = (),
 ) -> None:
     arrays = weights | {f"known.{at}": cases.bits for at, cases in enumerate(known)}
-    for name in ("familiarity", "reference"):
-        if part := getattr(safeguards, name, None):
-            arrays |= {f"{name}.{field}": array for field, array in vars(part).items()}
+    parts: dict[str, Any] = {"familiarity": safeguards[0].familiarity} if safeguards else {}
+    parts |= {f"reference{at or ''}": each.reference for at, each in enumerate(safeguards)}
+    for name, part in parts.items():
+        arrays |= {f"{name}.{field}": array for field, array in (vars(part) if part else {}).items()}
+    if safeguards:
+        first, *others = (each.band for each in safeguards)
+        description = dataclasses.replace(description, band=first, other_bands=others)
     content = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
     write_whole(folder / "weights.safetensors", content)
     listed = [{key: value for key, value in vars(cases).items() if key != "bits"} for cases in known]
@@ -90,16 +99,15 @@ def load_bundle(folder: UPath, device: str = "cpu") -> Bundle:
     arrays, inputs = read_arrays(folder), Inputs(description.preprocessing)
     with intact(folder):
         known = read_known(folder, arrays)
-        familiarity, reference, _ = (_take(arrays, name) for name in ("familiarity", "reference", "known"))
+        familiarity, _ = (_take(arrays, name) for name in ("familiarity", "known"))
         if familiarity:  # before format 4 there was one distance, and no axis for them
             familiarity["whitening"] = familiarity["whitening"].reshape(
                 -1, *familiarity["whitening"].shape[-2:]
             )
-        safeguards = Safeguards(
-            description.band,
-            Familiarity(**as_tensors(familiarity)) if familiarity else None,
-            Reference(**reference) if reference else None,
-        )
+        safeguards, familiar = [], Familiarity(**as_tensors(familiarity)) if familiarity else None
+        for at, band in enumerate([description.band, *description.other_bands]):
+            reference = _take(arrays, f"reference{at or ''}")
+            safeguards.append(Safeguards(band, familiar, Reference(**reference) if reference else None))
         for each in inputs:
             each.use(as_tensors(_take(arrays, f"frozen.{each.kind}")), place)
         others = [

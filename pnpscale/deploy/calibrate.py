@@ -5,12 +5,15 @@ import dataclasses
 import torch
 
 from pnpscale.band.certificate import certify_classes
-from pnpscale.config.band import LIMITS
+from pnpscale.config.band import LIMITS, BandConfig
 from pnpscale.config.deploy import CalibrateConfig
-from pnpscale.deploy.bundle import FILES, load_bundle, save_bundle, weights_of
+from pnpscale.data.dataset import Dataset
+from pnpscale.deploy.bundle import FILES, Bundle, load_bundle, save_bundle, weights_of
 from pnpscale.deploy.known_cases import TRAINED, remember
 from pnpscale.deploy.packed_cases import audit_of, check_direction, out_of_fold, unseen_cases
 from pnpscale.evaluation.calibration import reference_from
+from pnpscale.evaluation.held_out import HeldOut
+from pnpscale.evaluation.questions import band_lines
 from pnpscale.evaluation.wording import guarantee, left_out_text, thresholds
 from pnpscale.model.familiarity import CASES
 from pnpscale.model.safeguards import Safeguards
@@ -25,37 +28,48 @@ def calibrate(config: CalibrateConfig) -> None:
     bundle, out = load_bundle(locate(config.model), config.device), locate(config.out)
     if (out / "model.json").exists() or (out / "model").exists():
         raise UserError(f"{out} already holds a model. Choose another out, or remove it.")
-    model, before, limits = bundle.model, bundle.safeguards, config.band
-    if before.band.unit == "pixels" and not limits.epsilon:  # only validation cases may choose it
-        limits = dataclasses.replace(limits, epsilon=min(before.band.epsilon, LIMITS[-1]))
+    model, names = bundle.model, bundle.description.questions
     with replacing(out, FILES, [config.model, config.data.path]) as folder, torch.no_grad(), full_precision():
         # Its calibration cases may serve again, since they have not changed its scores.
         dataset, cases, left_out = out_of_fold(bundle, config) or unseen_cases(bundle, config, TRAINED)
-        scores, familiarity = cases.score(model, final=True, joint=limits.rule == "joint"), before.familiarity
-        check_direction(bundle, dataset, scores)
+        familiarity = bundle.safeguards.familiarity
         if familiarity and dataset.fingerprint != bundle.description.provenance.get("data"):
             familiarity = familiarity.admitting(cases.traits(model, CASES))
-        band = certify_classes(scores.units, limits, pixels=bundle.task.pixels)
-        band = dataclasses.replace(band, folds=0 if cases.folds is None else len(model.members))
-        if not band.certified and band.rule != "fixed":
-            more = (
-                ""
-                if "all" in config.split
-                else "split=all takes every case that the model has not trained on."
+        each = [
+            _refitted(bundle, dataset, own, dataclasses.replace(before, familiarity=familiarity), config.band)
+            for own, before in zip(cases.by_question(), bundle.each_question, strict=True)
+        ]
+        bands = dict(zip(names, (own.band for own in each), strict=False))
+        said = band_lines(bands) if names else [thresholds(each[0].band), guarantee(each[0].band)]
+        if config.band.rule != "fixed" and not any(own.band.certified for own in each):
+            more = "split=all takes every case that the model has not trained on." * (
+                "all" not in config.split
             )
-            lines = "No model was written.", guarantee(band), left_out_text(left_out), more
+            lines = "No model was written.", said[0 if names else 1], left_out_text(left_out), more
             raise UserError(" ".join(filter(None, lines)))
-        same_cases = cases.folds is not None or any(
-            (each.use, each.data, each.splits) == ("calibration", dataset.fingerprint, cases.splits)
-            for each in bundle.known
-        )
-        reference = (same_cases and before.reference) or reference_from(model, cases, scores.units, None)
         audit, origin = audit_of(bundle, dataset), {"data": dataset.fingerprint, "splits": cases.splits}
         provenance = bundle.description.provenance | {"calibrated_on": origin, "audit": audit}
-        description = dataclasses.replace(bundle.description, band=band, provenance=provenance)
-        known = [each for each in bundle.known if each.use in TRAINED]
+        description = dataclasses.replace(bundle.description, provenance=provenance)
+        known = [own for own in bundle.known if own.use in TRAINED]
         known.append(remember("calibration", dataset, cases.splits, description.preprocessing))
         weights = weights_of([member.state_dict() for member in model.members], bundle.inputs)
-        save_bundle(folder, description, weights, Safeguards(band, familiarity, reference), known)
-    parts = {"Band": [thresholds(band), guarantee(band)], "Cases": [left_out_text(left_out)], "Audit": audit}
-    print(labelled(parts | {"Model": [str(out)]}))
+        save_bundle(folder, description, weights, each, known)
+    print(labelled({"Band": said, "Cases": [left_out_text(left_out)], "Audit": audit, "Model": [str(out)]}))
+
+
+def _refitted(
+    bundle: Bundle, dataset: Dataset, cases: HeldOut, before: Safeguards, limits: BandConfig
+) -> Safeguards:
+    """For one question."""
+    if before.band.unit == "pixels" and not limits.epsilon:  # only validation cases may choose it
+        limits = dataclasses.replace(limits, epsilon=min(before.band.epsilon, LIMITS[-1]))
+    scores = cases.score(bundle.model, final=True, joint=limits.rule == "joint")
+    check_direction(bundle, dataset, scores)
+    band = certify_classes(scores.units, limits, pixels=bundle.task.pixels)
+    band = dataclasses.replace(band, folds=0 if cases.folds is None else len(bundle.model.members))
+    same_cases = cases.folds is not None or any(
+        (each.use, each.data, each.splits) == ("calibration", dataset.fingerprint, cases.splits)
+        for each in bundle.known
+    )
+    reference = (same_cases and before.reference) or reference_from(bundle.model, cases, scores.units, None)
+    return Safeguards(band, before.familiarity, reference)

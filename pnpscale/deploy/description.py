@@ -29,6 +29,8 @@ class Description:
     band: Band | None  # a pretrained model has none
     provenance: dict[str, Any]
     other_members: list[dict[str, list[int]]] = field(default_factory=list)  # of an ensemble: their groups
+    questions: list[str] = field(default_factory=list)  # if there are several
+    other_bands: list[Band] = field(default_factory=list)  # of those after the first
 
 
 def read_description(folder: UPath) -> Description:
@@ -43,6 +45,8 @@ def read_description(folder: UPath) -> Description:
             manifest["band"] and Band(**{"unit": unit} | manifest["band"]),
             manifest["provenance"],
             manifest.get("other_members", []),
+            manifest.get("questions", []),
+            [Band(**band) for band in manifest.get("other_bands", [])],
         )
 
 

@@ -1,9 +1,9 @@
 """The `evaluate` command: a saved model's figures and report on packed cases."""
 
+from dataclasses import asdict
 from typing import Any
 
 import torch
-from upath import UPath
 
 from pnpscale.band import Band
 from pnpscale.config.deploy import EvaluateConfig
@@ -11,15 +11,16 @@ from pnpscale.deploy.bundle import load_bundle
 from pnpscale.deploy.known_cases import ALL_USES
 from pnpscale.deploy.packed_cases import audit_of, check_direction, unseen_cases
 from pnpscale.deploy.predictor import is_certified, reason
-from pnpscale.evaluation.assessment import assess
+from pnpscale.evaluation.assessment import assess, metrics_of
 from pnpscale.evaluation.held_out import HeldOut
-from pnpscale.evaluation.report import write_report
+from pnpscale.evaluation.questions import MEANS, band_lines, figure_lines, page_folder
+from pnpscale.evaluation.report import write_overview, write_report
 from pnpscale.evaluation.wording import guarantee, left_out_text, metric_lines, thresholds
 from pnpscale.render.text import labelled
 from pnpscale.system.devices import full_precision
 from pnpscale.system.outputs import replacing
 from pnpscale.system.storage import locate, write_csv, write_json
-from pnpscale.tasks.scores import Judged
+from pnpscale.tasks.scores import Judged, mean_metrics
 
 EVALUATION_FILES = ("metrics.json", "cases.csv", "report.html", "report")
 
@@ -27,28 +28,44 @@ EVALUATION_FILES = ("metrics.json", "cases.csv", "report.html", "report")
 def evaluate(config: EvaluateConfig) -> None:
 
     bundle, out = load_bundle(locate(config.model), config.device), locate(config.out)
-    band = bundle.safeguards.band
+    names, each = bundle.description.questions, bundle.each_question
+    bands, metrics, rows = dict(zip(names, (own.band for own in each), strict=False)), {}, list[Any]()
     with replacing(out, EVALUATION_FILES, [config.model, config.data.path]) as folder:
-        dataset, cases, left_out = unseen_cases(bundle, config, ALL_USES)
+        dataset, everything, left_out = unseen_cases(bundle, config, ALL_USES)
         audit = audit_of(bundle, dataset)
-        with torch.no_grad(), full_precision():
-            judged = cases.judge(bundle.model, bundle.safeguards)
-            check_direction(bundle, dataset, judged.scores)
-            assessment = assess(cases, judged, bundle.model, bundle.safeguards, dataset.positive, audit)
-        notes = {"band": assessment["band"], "audit": audit, "left_out": left_out}
-        write_json(folder / "metrics.json", assessment["metrics"] | notes)
-        _write_cases(folder / "cases.csv", cases, judged, band)
-        write_report(folder, assessment | {"left_out": left_out_text(left_out)})
+        for name, cases, safeguards in zip(names or [""], everything.by_question(), each, strict=True):
+            with torch.no_grad(), full_precision():
+                judged = cases.judge(bundle.model, safeguards)
+                check_direction(bundle, dataset, judged.scores)
+                metrics[name] = metrics_of(cases, judged, safeguards.band) | {"band": asdict(safeguards.band)}
+                if judged.tally.sizes.any():
+                    assessment = assess(
+                        cases, judged, bundle.model, safeguards, [name] if name else dataset.positive, audit
+                    )
+                    write_report(
+                        page_folder(folder, name), assessment | {"left_out": left_out_text(left_out)}
+                    )
+            table = _columns(cases, judged, safeguards.band) | (
+                {"question": [name] * len(cases)} if name else {}
+            )
+            rows += zip(*table.values(), strict=True)
+        write_csv(folder / "cases.csv", table, rows)
+        overall = (
+            mean_metrics(list(metrics.values()), MEANS) | {"questions": metrics} if names else metrics[""]
+        )
+        write_json(folder / "metrics.json", overall | {"audit": audit, "left_out": left_out})
+        if names:
+            write_overview(folder, bands, metrics, audit)
     parts = {
-        "Band": [thresholds(band), guarantee(band)],
-        "Cases": [*metric_lines(assessment["metrics"]), left_out_text(left_out)],
+        "Band": band_lines(bands) if names else [thresholds(each[0].band), guarantee(each[0].band)],
+        "Cases": [*(figure_lines(metrics) if names else metric_lines(overall)), left_out_text(left_out)],
         "Audit": audit,
         "Report": [str(out / "report.html")],
     }
     print(labelled(parts))
 
 
-def _write_cases(path: UPath, cases: HeldOut, judged: Judged, band: Band) -> None:
+def _columns(cases: HeldOut, judged: Judged, band: Band) -> dict[str, list[Any]]:
     unfamiliar, decisions = judged.unfamiliar.tolist(), judged.decisions.tolist()
     table: dict[str, list[Any]] = {
         "source": cases.sources(),
@@ -57,5 +74,6 @@ def _write_cases(path: UPath, cases: HeldOut, judged: Judged, band: Band) -> Non
         "decision": decisions,
         "reason": list(map(reason, decisions, band.choose(judged.probabilities), unfamiliar)),
     } | cases.answering.columns(judged)
-    table["certified"] = [str(is_certified(judged.band, len(cases), odd)).lower() for odd in unfamiliar]
-    write_csv(path, table, zip(*table.values(), strict=True))
+    return table | {
+        "certified": [str(is_certified(judged.band, len(cases), odd)).lower() for odd in unfamiliar]
+    }

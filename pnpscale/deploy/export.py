@@ -18,7 +18,6 @@ from pnpscale.data.batches import Batch
 from pnpscale.data.dataset import Preprocessing
 from pnpscale.deploy.bundle import Bundle, load_bundle
 from pnpscale.inputs.combined import Inputs
-from pnpscale.model.operator import QUESTION
 from pnpscale.system.errors import UserError
 from pnpscale.system.outputs import replacing
 from pnpscale.system.storage import locate
@@ -37,14 +36,14 @@ class Deployed(nn.Module):
         self.frozen = nn.ModuleList(each.module for each in bundle.inputs if each.module)
 
     def forward(self, inputs: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        safeguards = self._bundle.safeguards
-        logits, _, traits, _ = self._bundle.scorer(self._bundle.inputs.scaled(inputs))
-        logits = logits[:, QUESTION]
-        unfamiliar = safeguards.unfamiliar(traits)
-        below, above = safeguards.band.sides(logits)
-        decisions = 1 + above.int() - below.int()
-        withheld = unfamiliar.view(-1, *[1] * (logits.ndim - 1))
-        return logits.sigmoid(), decisions.masked_fill(withheld, 1), unfamiliar
+        bundle = self._bundle
+        logits, _, traits, _ = bundle.scorer(bundle.inputs.scaled(inputs))
+        unfamiliar = bundle.safeguards.unfamiliar(traits)
+        sides = (each.band.sides(logits[:, at]) for at, each in enumerate(bundle.each_question))
+        decisions = torch.stack([1 + above.int() - below.int() for below, above in sides], 1)
+        decisions = decisions.masked_fill(unfamiliar.view(-1, *[1] * (logits.ndim - 1)), 1)
+        asked = slice(None) if bundle.description.questions else 0
+        return logits[:, asked].sigmoid(), decisions[:, asked], unfamiliar
 
 
 def export(config: ExportConfig) -> None:

@@ -65,7 +65,10 @@ def out_of_fold(bundle: Bundle, config: CalibrateConfig) -> tuple[Dataset, HeldO
 
 def _check_meaning(bundle: Bundle, dataset: Dataset) -> None:
     """Another site may have other names for its classes, but not another meaning for the same name."""
-    provenance = bundle.description.provenance
+    provenance, asked = bundle.description.provenance, bundle.description.questions
+    if list(map(label_key, asked)) != list(map(label_key, dataset.questions)):
+        wanted = f"questions=[{','.join(asked)}]" if asked else "positive= and without questions="
+        raise UserError(f"{dataset.root} has other questions than the model. Pack it with {wanted}.")
     theirs = _classes(provenance.get("classes"), provenance.get("positive", dataset.positive))
     own = _classes(dataset.classes, dataset.positive)
     positives = [{name for name, label in classes.items() if label == Label.P} for classes in (theirs, own)]

@@ -13,10 +13,11 @@ from pnpscale.band.shift import LEAST_CASES
 from pnpscale.config.deploy import PredictConfig
 from pnpscale.decode.files import SourceFile, fold, list_files, outside
 from pnpscale.deploy.predictor import Prediction, Predictor
+from pnpscale.evaluation.questions import band_lines
 from pnpscale.evaluation.wording import guarantee
 from pnpscale.inputs.cases import passed_over
 from pnpscale.inputs.combined import Inputs
-from pnpscale.render.text import labelled
+from pnpscale.render.text import folder_name, labelled
 from pnpscale.system.errors import UserError
 from pnpscale.system.outputs import replacing, written_names
 from pnpscale.system.storage import csv_text, locate
@@ -37,8 +38,8 @@ def write_predictions(config: PredictConfig) -> None:
         answers = predictor.stream(inputs, config.decimal)
         if predictor.task.folders:
             answers = _writing_masks(answers, inputs, folder, predictor.task.folders)
-        counts, shift = _write_table(answers, folder / TABLE)
-        cut = counts.pop("cut")
+        counts, shifts = _write_table(answers, folder / TABLE)
+        cut = counts.pop("cut") // max(len(predictor.bands), 1)
         if set(counts) == {"unreadable"}:
             raise UserError(f"None of the cases in {config.source} could be read.")
     print(", ".join(f"{count:,} {decision}" for decision, count in counts.most_common()) + f": {out / TABLE}")
@@ -48,7 +49,13 @@ def write_predictions(config: PredictConfig) -> None:
         if preprocessing.rows and cut
         else []
     )
-    verdict = [shift] if shift else [guarantee(predictor.band), _untested(predictor, counts)]
+    plain = {name: band for name, band in predictor.bands.items() if name not in shifts}
+    verdict = [f"{name}. {text}" if name else text for name, text in shifts.items()]
+    if plain or not shifts:
+        verdict += [
+            *(band_lines(plain) if plain else [guarantee(predictor.band)]),
+            _untested(predictor, counts),
+        ]
     audit = predictor.description.provenance.get("audit", [])
     print(labelled({"Band": verdict, "Audit": audit, "Input": notes}))
 
@@ -56,13 +63,13 @@ def write_predictions(config: PredictConfig) -> None:
 def _untested(predictor: Predictor, counts: Counter[str]) -> str:
     if not predictor.sees_shifts:
         return "This model cannot test a batch for a shift. Run calibrate to add that."
-    few = counts.total() - counts["unreadable"] < LEAST_CASES
+    few = counts.total() - counts["unreadable"] < LEAST_CASES * max(len(predictor.bands), 1)
     return f"Fewer than {LEAST_CASES} cases cannot be tested for a shift." * few
 
 
-def _write_table(answers: Iterable[Prediction], path: UPath) -> tuple[Counter[str], str]:
-    """Returns the count of each decision and of the cut texts, and what is to be said of a shift."""
-    counts, shift = Counter({"cut": 0}), ""
+def _write_table(answers: Iterable[Prediction], path: UPath) -> tuple[Counter[str], dict[str | None, str]]:
+    """Returns the count of each decision and of the cut texts, and by question what is said of a shift."""
+    counts, shifts = Counter({"cut": 0}), dict[str | None, str]()
     with path.open("w", encoding="utf-8", newline="") as file:
         # With these line ends, the csv module leaves a carriage return unquoted.
         plain, quoted = (
@@ -71,16 +78,18 @@ def _write_table(answers: Iterable[Prediction], path: UPath) -> tuple[Counter[st
         for at, answer in enumerate(answers):
             if not at:
                 ids = ["id"] if answer.id is not None else []
-                plain.writerow(["source", "probability", "decision", "reason", *ids, "certified"])
+                asked, first = ["question"] if answer.question else [], answer.question
+                plain.writerow(["source", "probability", "decision", "reason", *ids, "certified", *asked])
             source, *texts = map(csv_text, [answer.source, answer.reason, *(answer.id or "" for _ in ids)])
             row = [source, answer.probability, answer.decision, *texts, str(answer.certified).lower()]
+            row += [csv_text(answer.question or "") for _ in asked]
             (quoted if "\r" in source + "".join(texts) else plain).writerow(row)
             counts[answer.decision] += 1
             counts["cut"] += answer.cut
-            shift = shift or answer.shift
-            if answer.decision == "unreadable":
+            shifts |= {answer.question: answer.shift} if answer.shift else {}
+            if answer.decision == "unreadable" and answer.question == first:
                 print(f"warning: {answer.source}: {answer.reason}", file=sys.stderr)
-    return counts, shift
+    return counts, shifts
 
 
 def _writing_masks(
@@ -96,6 +105,8 @@ def _writing_masks(
         name = path if uses[fold(str(path.with_suffix("")))] > 1 else path.with_suffix("")
         for folder, field in folders.items():
             if (mask := getattr(answer, field)) is not None:
-                (target := out / folder / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
+                (target := out / folder / folder_name(answer.question or "") / f"{name}.png").parent.mkdir(
+                    parents=True, exist_ok=True
+                )
                 Image.fromarray(mask).save(target.path, "PNG", compress_level=1)
         yield answer

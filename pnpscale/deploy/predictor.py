@@ -20,7 +20,6 @@ from pnpscale.deploy.bundle import load_bundle
 from pnpscale.evaluation.wording import shift_text
 from pnpscale.inputs.base import Case
 from pnpscale.inputs.cases import Given
-from pnpscale.model.operator import QUESTION
 from pnpscale.model.safeguards import views_of
 from pnpscale.system.cores import usable_cores
 from pnpscale.system.devices import full_precision, sent, staged
@@ -41,6 +40,7 @@ class Prediction:
     shift: str = ""  # how its batch differs from the calibration cases, if it does
     band_mask: np.ndarray | None = None  # 0 for not-P, 128 for undecided and 255 for P
     probabilities: np.ndarray | None = None  # of each pixel
+    question: str | None = None  # if the model has several
 
 
 class Scored(NamedTuple):
@@ -50,16 +50,29 @@ class Scored(NamedTuple):
     full_name: str
     id: str | None
     fault: str = ""
-    axes: tuple[int, ...] = ()  # of its logits
+    axes: tuple[int, ...] = ()  # of its logits for one question
     unfamiliar: bool = False
     shape: tuple[int, ...] = ()  # of the original image
     cut: bool = False
+
+
+class Asked(NamedTuple):
+    """A question, as one batch is to be answered."""
+
+    name: str | None
+    plain: Band
+    band: Band  # which a shift widens
+    shift: str
 
 
 class Predictor:
     def __init__(self, path: Location, device: str = "auto") -> None:
         self._bundle = load_bundle(locate(path), device)
         self.description, self.band = self._bundle.description, self._bundle.safeguards.band
+        self.bands = {
+            name: each.band
+            for name, each in zip(self.description.questions, self._bundle.each_question, strict=False)
+        }
         self._device = self._bundle.model.device
         self.sees_shifts = self._bundle.safeguards.reference is not None
         self.task, self._inputs, self._batch_size = (
@@ -69,7 +82,7 @@ class Predictor:
         )
 
     def predict(self, inputs: Given | Iterable[Given], decimal: str | None = None) -> list[Prediction]:
-        """An answer per case, in order. All cases of one call are tested together for a shift.
+        """An answer per case and question, in order. All cases of one call are tested together for a shift.
 
         For a model of images, an input is a file, folder, zip, URL, Pillow image or array. For one of rows,
         it is a table file, a data frame or a mapping from column to value.
@@ -78,20 +91,23 @@ class Predictor:
 
     def stream(self, inputs: Given | Iterable[Given], decimal: str | None = None) -> Iterator[Prediction]:
         """As `predict`, without holding all images or masks at once."""
-        reference = self._bundle.safeguards.reference
-        counts = np.zeros(reference.edges.shape if reference else 0, np.int64)
+        each, names = self._bundle.each_question, self.description.questions
+        counts = [np.zeros(own.reference.edges.shape if own.reference else 0, np.int64) for own in each]
         with tempfile.TemporaryFile() as spool:
             batches = self._loaded(self._inputs[-1].cases(inputs, decimal))
             cases = [case for batch in batches for case in self._score(batch, counts, spool)]
-            readable = sum(not case.fault for case in cases)
-            shift = reference.shift_of(counts, readable) if reference else None
-            band = reference.band_under(shift, self.band) if reference else self.band
-            said = shift_text(shift, self._inputs)
+            readable, questions = sum(not case.fault for case in cases), []
+            for at, (own, below) in enumerate(zip(each, counts, strict=True)):
+                shift = own.reference.shift_of(below, readable) if own.reference else None
+                band = own.reference.band_under(shift, own.band) if own.reference else own.band
+                questions.append(
+                    Asked(names[at] if names else None, own.band, band, shift_text(shift, self._inputs))
+                )
             ambiguous = len({case.source for case in cases}) < len(cases)
             spool.seek(0)
             for case in cases:
                 named = case._replace(source=case.full_name or case.source) if ambiguous else case
-                yield self._answer(named, band, readable, said, spool)
+                yield from (self._answer(named, asked, readable, spool) for asked in questions)
 
     def encode(self, inputs: Given | Iterable[Given], decimal: str | None = None) -> Arrays:
         """The inputs of the exported ONNX graph."""
@@ -131,7 +147,7 @@ class Predictor:
         return arrays
 
     def _score(
-        self, batch: list[tuple[Case, Arrays | str]], counts: np.ndarray, spool: IO[bytes]
+        self, batch: list[tuple[Case, Arrays | str]], counts: list[np.ndarray], spool: IO[bytes]
     ) -> Iterator[Scored]:
         """Adds to the `counts` for the test of a shift, and writes the logits to `spool`."""
         outputs = iter(self._by_length([each for _, each in batch if not isinstance(each, str)], counts))
@@ -142,22 +158,25 @@ class Predictor:
             logits, unfamiliar = next(outputs)
             spool.write(logits.tobytes())
             shape, cut = tuple(map(int, loaded.get("shape", ()))), bool(loaded.get("cut"))
-            yield Scored(case.source, case.full_name, case.id, "", logits.shape, unfamiliar, shape, cut)
+            yield Scored(case.source, case.full_name, case.id, "", logits.shape[1:], unfamiliar, shape, cut)
 
-    def _answer(self, case: Scored, band: Band, readable: int, shift: str, spool: IO[bytes]) -> Prediction:
+    def _answer(self, case: Scored, asked: Asked, readable: int, spool: IO[bytes]) -> Prediction:
         if case.fault:
-            return Prediction(case.source, None, "unreadable", reason=case.fault, id=case.id)
-        certified = is_certified(band, readable, case.unfamiliar)
-        band = dataclasses.replace(band, lower=0, upper=1) if case.unfamiliar else band
+            return Prediction(
+                case.source, None, "unreadable", reason=case.fault, id=case.id, question=asked.name
+            )
+        certified = is_certified(asked.band, readable, case.unfamiliar)
+        band = dataclasses.replace(asked.band, lower=0, upper=1) if case.unfamiliar else asked.band
         logits = np.ndarray(case.axes, np.float32, spool.read(4 * math.prod(case.axes)))
         logit, more = self.task.answer(logits, case.shape, band, self._device)
         probability = 1 / (1 + math.exp(min(-logit, 700)))
         decision = band.decision(probability)
-        why = reason(decision, self.band.decision(probability), case.unfamiliar)
-        more |= {"reason": why, "id": case.id, "cut": case.cut, "certified": certified, "shift": shift}
+        why = reason(decision, asked.plain.decision(probability), case.unfamiliar)
+        more |= {"reason": why, "id": case.id, "cut": case.cut, "certified": certified}
+        more |= {"shift": asked.shift, "question": asked.name}
         return Prediction(case.source, probability, decision, **more)
 
-    def _by_length(self, cases: list[Arrays], counts: np.ndarray) -> list[tuple[np.ndarray, bool]]:
+    def _by_length(self, cases: list[Arrays], counts: list[np.ndarray]) -> list[tuple[np.ndarray, bool]]:
         """Each case's outputs, from batches whose texts are of like length."""
         order = sorted(range(len(cases)), key=lambda at: int(cases[at].get("length", 0)))
         outputs: dict[int, tuple[np.ndarray, bool]] = {}
@@ -167,7 +186,7 @@ class Predictor:
             outputs.update(zip(places, zip(logits, unfamiliar, strict=True), strict=True))
         return [outputs[at] for at in range(len(cases))]
 
-    def _outputs(self, arrays: Arrays, counts: np.ndarray) -> tuple[np.ndarray, list[bool]]:
+    def _outputs(self, arrays: Arrays, counts: list[np.ndarray]) -> tuple[np.ndarray, list[bool]]:
         """Logits, and which inputs are unfamiliar."""
         safeguards, batch = (
             self._bundle.safeguards,
@@ -176,9 +195,10 @@ class Predictor:
         with torch.no_grad(), full_precision():
             outputs = self._bundle.scorer(self._inputs.scaled(batch))
             unfamiliar = safeguards.unfamiliar(outputs.traits).tolist()
-        if safeguards.reference:
-            counts += count_below(safeguards.reference.edges, views_of(outputs))
-        return outputs.logits[:, QUESTION].cpu().numpy(), unfamiliar
+        for at, own in enumerate(self._bundle.each_question):
+            if own.reference:
+                counts[at] += count_below(own.reference.edges, views_of(outputs.of(at)))
+        return outputs.logits.cpu().numpy(), unfamiliar
 
 
 def is_certified(band: Band, batch: int, unfamiliar: bool) -> bool:

@@ -50,7 +50,7 @@ class Pretrainer(Trainer):
                 "The features collapsed at once. Try a lower train.learning_rate or more ssl.repulsion."
             )
         self._rebuild(self.saver.load(self._best["step"]), torch.float32)
-        save_model(job, self.engine.model, partial(whole_weights, self.engine), self.engine.step, None)
+        save_model(job, self.engine.model, partial(whole_weights, self.engine), self.engine.step, ())
         summary = summary_of(job, self.engine.model, self.totals) | dataclasses.asdict(monitor.state)
         summary |= {
             "steps": steps,

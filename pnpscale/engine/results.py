@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -20,8 +20,9 @@ from pnpscale.engine.hardware import choose_dtype
 from pnpscale.engine.zero import Engine
 from pnpscale.evaluation.assessment import assess, metrics_of
 from pnpscale.evaluation.calibration import reference_from
-from pnpscale.evaluation.curves import price_of_limits
+from pnpscale.evaluation.curves import Series, price_of_limits
 from pnpscale.evaluation.held_out import HeldOut
+from pnpscale.evaluation.questions import MEANS, page_folder
 from pnpscale.evaluation.wording import left_out_text
 from pnpscale.model.encoder import EncoderPlan
 from pnpscale.model.familiarity import CASES, Familiarity
@@ -30,6 +31,7 @@ from pnpscale.model.safeguards import Safeguards
 from pnpscale.run.job import Job
 from pnpscale.system import ranks
 from pnpscale.system.storage import write_json, write_whole
+from pnpscale.tasks.scores import mean_metrics
 
 Weights = Callable[[], list[dict[str, Tensor]]]  # of each member, on rank 0
 
@@ -78,45 +80,85 @@ def write_results(
         whole = {split: job.task.reader(job.dataset, split, job.start.inputs) for split in POOLED}
         splits["calibration"] = HeldOut(whole, job.task, job.start.inputs, job.samples_at_once(ranks.count()))
         splits["calibration"].folds = fold_of_each(job.dataset, len(job.folds), config.seed)
-    joint, task = config.band.rule == "joint", splits["val"].answering
-    calibration = splits["calibration"].score(model, final=True, joint=joint).units
-    units = min(side.units for side in calibration)
-    prices = price_of_limits(splits["val"].score(model, final=True, joint=joint), config.band, units)
-    limits = task.limits(config.band, prices, units)
-    traits = [splits[name].traits(model, CASES) for name in ("train", "val")]
-    familiarity = Familiarity.fit(model.architecture, *traits)
-    band = dataclasses.replace(certify_classes(calibration, limits, pixels=task.pixels), folds=len(job.folds))
-    reference = reference_from(model, splits["calibration"], calibration, splits["val"])
-    safeguards = Safeguards(band, familiarity, reference)
+    familiarity = Familiarity.fit(
+        model.architecture, *(splits[name].traits(model, CASES) for name in ("train", "val"))
+    )
+    asked = [
+        dict(zip(splits, own, strict=True))
+        for own in zip(*(each.by_question() for each in splits.values()), strict=True)
+    ]
+    safeguards, prices = zip(*(_certified(job, model, own, familiarity) for own in asked), strict=True)
     save_model(job, model, weights, job.steps, safeguards)
-    layers = census()
-    judged = {name: splits[name].judge(model, safeguards) for name in ("val", "test") if len(splits[name])}
-    summary = summary_of(job, model, totals) | {"band": dataclasses.asdict(band), "test": None}
-    summary |= {name: metrics_of(splits[name], cases, band) for name, cases in judged.items()}
-    if job.folds:
-        pooled = splits["calibration"]
-        summary["out_of_fold"] = metrics_of(
-            pooled, pooled.judge(model, dataclasses.replace(safeguards, reference=None)), band
+    layers, names = census(), job.dataset.questions
+    figures, errors = zip(
+        *(_measured(job, model, *own) for own in zip(names or [""], asked, safeguards, prices, strict=True)),
+        strict=True,
+    )
+    summary = summary_of(job, model, totals) | {"left_out": _left_out(job)}
+    if names:
+        summary["questions"] = dict(zip(names, figures, strict=True))
+        for split in figures[0].keys() & {"val", "test", "out_of_fold"}:
+            summary[split] = figures[0][split] and mean_metrics([own[split] for own in figures], MEANS)
+    else:
+        summary |= figures[0]
+    if config.run.report and not names:
+        responses = splits["val"].utilities(
+            model, config.sen.utility_samples, 0, foreground=safeguards[0].band
         )
-    summary["other_limits"] = prices
-    summary["left_out"] = left_out = {split: int(met.sum()) for split, met in job.left_out.items()}
-    if config.run.report:
-        shown = "test" if "test" in judged and judged["test"].tally.sizes.any() else "val"
-        assessment = assess(
-            splits[shown], judged[shown], model, safeguards, job.dataset.positive, job.start.audit
-        )
-        assessment["left_out"] = left_out_text(left_out)
-        responses = splits["val"].utilities(model, config.sen.utility_samples, 0, foreground=band)
         for name, response in responses.items():
             layers[name]["groups"]["feeds_band"] = response.implies_p.tolist()
-        if ranks.rank() == 0:
-            write_json(job.folder / "report" / "assessment.json", assessment)
     if ranks.rank() == 0:
-        errors = io.BytesIO()
-        np.savez(errors, allow_pickle=False, **{name: task.errors(cases) for name, cases in judged.items()})
-        write_whole(job.folder / "errors.npz", errors.getvalue())
+        means = {
+            split: np.ma.masked_invalid([own[split] for own in errors]).mean(0).filled(np.nan)
+            for split in errors[0]
+        }
+        np.savez(file := io.BytesIO(), allow_pickle=False, **means)
+        write_whole(job.folder / "errors.npz", file.getvalue())
         write_json(job.folder / "summary.json", summary | {"layers": layers})
     return summary
+
+
+def _certified(
+    job: Job, model: Operator, splits: dict[str, HeldOut], familiarity: Familiarity
+) -> tuple[Safeguards, Series]:
+    """One question's safeguards, and the price of other limits."""
+    config, joint, task = job.config.band, job.config.band.rule == "joint", splits["val"].answering
+    calibration = splits["calibration"].score(model, final=True, joint=joint).units
+    units = min(side.units for side in calibration)
+    prices = price_of_limits(splits["val"].score(model, final=True, joint=joint), config, units)
+    band = certify_classes(calibration, task.limits(config, prices, units), pixels=task.pixels)
+    reference = reference_from(model, splits["calibration"], calibration, splits["val"])
+    return Safeguards(dataclasses.replace(band, folds=len(job.folds)), familiarity, reference), prices
+
+
+def _measured(
+    job: Job,
+    model: Operator,
+    question: str,
+    splits: dict[str, HeldOut],
+    safeguards: Safeguards,
+    prices: Series,
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """One question's figures and each case's error. It also writes what the question's report shows."""
+    band, task = safeguards.band, splits["val"].answering
+    judged = {name: splits[name].judge(model, safeguards) for name in ("val", "test") if len(splits[name])}
+    figures = {"band": dataclasses.asdict(band), "test": None, "other_limits": prices}
+    figures |= {name: metrics_of(splits[name], cases, band) for name, cases in judged.items()}
+    if job.folds:
+        pooled, unguarded = splits["calibration"], dataclasses.replace(safeguards, reference=None)
+        figures["out_of_fold"] = metrics_of(pooled, pooled.judge(model, unguarded), band)
+    shown = "test" if "test" in judged and judged["test"].tally.sizes.any() else "val"
+    if job.config.run.report and judged[shown].tally.sizes.any():
+        positive = [question] if question else job.dataset.positive
+        assessment = assess(splits[shown], judged[shown], model, safeguards, positive, job.start.audit)
+        if ranks.rank() == 0:
+            path = page_folder(job.folder, question) / "report" / "assessment.json"
+            write_json(path, assessment | {"left_out": left_out_text(_left_out(job))})
+    return figures, {name: task.errors(cases) for name, cases in judged.items()}
+
+
+def _left_out(job: Job) -> dict[str, int]:
+    return {split: int(met.sum()) for split, met in job.left_out.items()}
 
 
 def whole_weights(engine: Engine) -> list[dict[str, Tensor]]:
@@ -126,7 +168,7 @@ def whole_weights(engine: Engine) -> list[dict[str, Tensor]]:
 
 
 def save_model(
-    job: Job, model: Operator, weights: Weights, steps: int, safeguards: Safeguards | None
+    job: Job, model: Operator, weights: Weights, steps: int, safeguards: Sequence[Safeguards]
 ) -> None:
     """A pretrained model has no safeguards. It has learned no label, so it notes no case either."""
     inputs, uses = job.start.inputs, {use: [use] for use in ALL_USES if safeguards}
@@ -145,11 +187,18 @@ def save_model(
             "steps": steps,
             "versions": {"pnpscale": pnpscale.__version__, "torch": version("torch")},
         }
-        band, others = (
-            safeguards.band if safeguards else None,
+        others, questions = (
             [member.architecture.groups for member in model.members[1:]],
+            job.dataset.questions,
         )
-        description = Description(model.architecture, job.encoding.preprocessing, band, provenance, others)
+        description = Description(
+            model.architecture,
+            job.encoding.preprocessing,
+            None,
+            provenance,
+            others,
+            questions if safeguards else [],
+        )
         save_bundle(
             job.folder / "model",
             description,

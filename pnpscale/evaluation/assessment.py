@@ -75,9 +75,9 @@ def assess(
             "risk_coverage": curves.risk_coverage(classes),
         },
         "shifted": under(
-            inputs.changes(), cases.spaced(min(task.changed_cases, *(each.most_changed for each in inputs)))
+            inputs.changes, cases.spaced(min(task.changed_cases, *(each.most_changed for each in inputs)))
         ),
-        "modalities": under(inputs.omissions(), cases.spaced(MODALITY_CASES)),
+        "modalities": under(inputs.omissions, cases.spaced(MODALITY_CASES)),
         "overlaps": overlaps(cases, model) if len(inputs.modalities) > 1 else [],
         "features": None if task.pixels else feature_map(cases, model, judged.decisions),
         "examples": _examples(cases, judged, model),

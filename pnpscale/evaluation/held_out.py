@@ -1,5 +1,6 @@
 """Running a model over packed cases, without training. All ranks make the same calls."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import cast
@@ -12,13 +13,15 @@ from pnpscale.band import Band
 from pnpscale.band.metrics import Tally
 from pnpscale.band.shift import Shift, count_below
 from pnpscale.data.batches import Batch, evaluation_batches
+from pnpscale.data.dataset import labels_of
+from pnpscale.data.order import nth_part
 from pnpscale.data.reader import SplitReader
 from pnpscale.data.subset import Subset
 from pnpscale.decode.labels import Label
 from pnpscale.inputs.base import Change
 from pnpscale.inputs.combined import Inputs
 from pnpscale.model.memory import scoring_bytes, training_bytes, utility_bytes
-from pnpscale.model.operator import QUESTION, Operator, Outputs
+from pnpscale.model.operator import Operator, Outputs
 from pnpscale.model.safeguards import Safeguards, views_of
 from pnpscale.objectives.supervised import Supervised
 from pnpscale.sen.utility import Utilities, measure_utilities, silenced
@@ -45,6 +48,21 @@ class HeldOut:
         self.folds: np.ndarray | None = None  # for each case, the ensemble's model that has not seen it
         index = np.concatenate([reader.index[["label", "group"]] for reader in self._readers])
         self.labels, self.groups = index["label"], index["group"]
+        self._question: int | None = None  # if it is one of several
+        self._whole, self._kept = self, dict[tuple[int, bytes, bool], Outputs]()
+
+    def by_question(self) -> list["HeldOut"]:
+        """The same cases as if each question were the only one. They keep passes of one model."""
+        if self.task.questions == 1:
+            return [self]
+        labels, shared = (
+            np.concatenate([labels_of(reader.index) for reader in self._readers]),
+            self._kept.copy(),
+        )
+        each = [copy.copy(self) for _ in range(self.task.questions)]
+        for question, own in enumerate(each):
+            own._question, own.labels, own._kept = question, labels[:, question], shared
+        return each
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -63,9 +81,11 @@ class HeldOut:
 
     def score(self, model: Operator, final: bool = False, joint: bool = False) -> Scores:
         """`final` scores are fit for a band, and take masks at their files' size."""
+        if self.task.questions > 1 and self._question is None:
+            return Scores.mean([each.score(model) for each in self.by_question()])
         everything = np.arange(len(self))
         outputs: Answers = (
-            (places, own.logits[:, QUESTION], labels)
+            (places, own.logits[:, 0], labels)
             for places, own, labels in self.outputs(model, everything, traits=False)
         )
         return self.answering.scores(
@@ -97,7 +117,7 @@ class HeldOut:
                 strange[places] = safeguards.unfamiliar(own.traits)[: len(places)].float()
                 if reference:
                     below_edges[:] += count_below(reference.edges, views_of(own)[: len(places)])
-                yield places, own.logits[:, QUESTION], labels
+                yield places, own.logits[:, 0], labels
 
         def counted() -> Answers:
             for places, logits, labels in self._as_written(inspected(), samples):
@@ -133,11 +153,18 @@ class HeldOut:
         return self.collect(model, self.spaced(most), "traits")[0]
 
     def collect(
-        self, model: Operator, samples: np.ndarray, *names: str, change: Change | None = None
+        self,
+        model: Operator,
+        samples: np.ndarray,
+        *names: str,
+        change: Change | None = None,
+        traits: bool | None = None,
     ) -> list[Tensor]:
         """Some of the model's `Outputs` from one pass, each with a row per sample."""
         tables: dict[str, Tensor] = {}
-        for places, outputs, _ in self.outputs(model, samples, change, "traits" in names):
+        for places, outputs, _ in self.outputs(
+            model, samples, change, "traits" in names if traits is None else traits
+        ):
             for name in names:
                 own = getattr(outputs, name)
                 if name not in tables:
@@ -161,7 +188,7 @@ class HeldOut:
             for _, batch in self._batches(model, samples, utility_bytes(model.architecture, model.recompute)):
                 if foreground:
                     with torch.no_grad():
-                        below, above = foreground.sides(scorer(batch, False).logits[:, QUESTION])
+                        below, above = foreground.sides(scorer(batch, False).logits[:, 0])
                     labels = batch["labels"]
                     batch["labels"] = (~(below | above)).to(labels).where(labels != Label.IGNORE, labels)
                 yield from scorer.pieces(batch)
@@ -174,8 +201,12 @@ class HeldOut:
         for places, batch in self._batches(model, samples):
             with torch.no_grad():
                 batch["probabilities"] = (
-                    self.task.scorer(model, self.inputs)(batch).logits[:, QUESTION].double().sigmoid()
+                    self.task.scorer(model, self.inputs)(batch)
+                    .logits[:, self._question or 0]
+                    .double()
+                    .sigmoid()
                 )
+            batch["labels"] = self._asked(batch["labels"])
             for at, number in enumerate(samples[places].tolist()):
                 own[number] = {name: tensor[at].cpu().numpy() for name, tensor in batch.items()}
         return {number: arrays for part in ranks.gather(own) for number, arrays in part.items()}
@@ -185,18 +216,45 @@ class HeldOut:
         self, model: Operator, samples: np.ndarray, change: Change | None = None, traits: bool = True
     ) -> Iterator[tuple[np.ndarray, Outputs, Tensor]]:
         """This rank's places in `samples`, with their outputs and labels."""
+        if self._question is not None and not self.task.pixels:  # masks are too large to keep
+            places = np.arange(len(samples))[nth_part(len(samples), ranks.rank(), ranks.count())]
+            rows = (table[places].to(model.device) for table in self._shared(model, samples, change, traits))
+            yield (
+                places,
+                Outputs(*rows).of(self._question),
+                torch.from_numpy(self.labels[samples[places]]).to(model.device),
+            )
+            return
         scorer = self.task.scorer(model, self.inputs)
         for places, batch in self._batches(model, samples):
             if change and len(places):  # what is cached for these cases no longer holds
                 batch = change({name: batch[name] for name in batch if name != "cases"}, samples[places])
-            yield places, scorer(batch, traits), batch["labels"]
+            outputs = scorer(batch, traits)
+            yield (
+                places,
+                outputs if self._question is None else outputs.of(self._question),
+                self._asked(batch["labels"]),
+            )
+
+    def _asked(self, labels: Tensor) -> Tensor:
+        return labels if self._question is None else labels[:, self._question]
+
+    def _shared(self, model: Operator, samples: np.ndarray, change: Change | None, traits: bool) -> Outputs:
+        """For all questions at once. Unchanged cases pass only once, whichever of them are asked for."""
+        passing = samples if change else np.arange(len(self))
+        keys = [(id(change), passing.tobytes(), own) for own in (True, traits)]
+        if (key := next((each for each in keys if each in self._kept), keys[1])) not in self._kept:
+            self._kept[key] = Outputs(
+                *self._whole.collect(model, passing, *Outputs._fields, change=change, traits=traits)
+            )
+        return Outputs(*(table[passing.searchsorted(samples)] for table in self._kept[key]))
 
     def _as_written(self, outputs: Answers, samples: np.ndarray) -> Answers:
         firsts = np.cumsum([0, *map(len, self._readers)])
         for places, logits, labels in filter(lambda batch: len(batch[0]), outputs):
             split = firsts.searchsorted(samples[places[0]], "right") - 1  # a batch lies within one
             for part, own, truth in self.answering.as_written(
-                logits, labels, self._readers[split], samples[places] - firsts[split]
+                logits, labels, self._readers[split], samples[places] - firsts[split], self._question or 0
             ):
                 yield places[part], own, truth
 

@@ -7,6 +7,7 @@ from upath import UPath
 
 from pnpscale.band import Band
 from pnpscale.evaluation import figures, wording
+from pnpscale.evaluation.questions import band_lines, page_folder
 from pnpscale.render.figures import saved_figure
 from pnpscale.render.pictures import COLOURS
 from pnpscale.render.templates import render
@@ -40,5 +41,27 @@ def write_report(out: UPath, assessment: dict[str, Any], training: dict[str, Any
         shift_columns=columns,
         histogram=saved_figure(folder, "scores", tables["scores"], partial(figures.scores, band), WIDE),
         curves=[saved_figure(folder, name, tables[name], draw, SQUARE) for name, draw in curves.items()],
+    )
+    write_whole(out / "report.html", page.encode())
+
+
+def write_overview(
+    out: UPath,
+    bands: dict[str, Band],
+    metrics: dict[str, Any],
+    audit: list[str],
+    training: dict[str, Any] | None = None,
+) -> None:
+    """For several questions, with a link to the report of each."""
+    pages = {name: page_folder(out, name) / "report.html" for name in metrics}
+    page = render(
+        "questions.html",
+        guarantees=band_lines(bands),
+        metrics=metrics,
+        columns=[name for name in SHIFT_COLUMNS if name in next(iter(metrics.values()))],
+        pages={name: "/".join(path.parts[-3:]) for name, path in pages.items() if path.exists()},
+        audit=audit,
+        training=training,
+        words=wording,
     )
     write_whole(out / "report.html", page.encode())

@@ -27,7 +27,7 @@ def augment(
     count, rows, columns, channels = images.shape
     across, down = _coordinates(draws[:, :6], config, shape, [rows, columns])
     pixels = torch.empty(count, math.prod(shape) * channels, device=images.device)
-    moved = None if masks is None else masks.new_empty(count, *shape)
+    moved = None if masks is None else masks.new_empty(*masks.shape[:-2], *shape)
     at_once = count if images.is_cuda else max(CPU_PIXELS // math.prod(shape), 1)
     for start in range(0, count, at_once):
         part = slice(start, start + at_once)
@@ -37,8 +37,10 @@ def augment(
         places = (y + first_rows).mul_(columns).add_(x).flatten()
         _retone(pixels[part].copy_(_take(images[part], places).view(len(x), -1)), draws[part, 6:], config)
         if masks is not None and moved is not None:
-            labels = _take(masks[part, ..., None], places).view(-1, *shape)
-            moved[part] = labels.masked_fill_((wanted[:, 0] != x) | (wanted[:, 1] != y), Label.IGNORE)
+            by_question = masks[part].reshape(len(x), -1, rows, columns).movedim(1, -1)
+            labels = _take(by_question, places).view(len(x), *shape, -1).movedim(-1, 1)
+            outside = (wanted[:, 0] != x) | (wanted[:, 1] != y)
+            moved[part] = labels.masked_fill_(outside[:, None], Label.IGNORE).reshape_as(moved[part])
     return pixels.view(count, *shape, channels), moved
 
 

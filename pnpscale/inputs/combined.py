@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -74,10 +74,12 @@ class Inputs(list[Input]):
                 batch = batch if modality in modalities else each.without(batch, modality, has)
         return batch
 
+    @cached_property
     def changes(self) -> dict[str, Change | None]:
         changes = {name: change for each in self for name, change in each.changes().items()}
         return {"none": None, **changes} if changes else {}
 
+    @cached_property
     def omissions(self) -> dict[str, Change | None]:
         names = self.modalities
         alone = {f"only the {name}": partial(self.only, [name]) for name in names}

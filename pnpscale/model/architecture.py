@@ -134,6 +134,7 @@ class Tokenizer(ABC):
 class Head(ABC):
     """The part of a model that turns tokens into logits, as cases × questions × any further axes."""
 
+    questions = 1
     scoring_bytes = 0  # that judging a case takes
 
     @abstractmethod

@@ -12,14 +12,18 @@ from pnpscale.data.batches import Batch
 from pnpscale.model.architecture import Architecture, Present
 from pnpscale.model.units import GatedUnit, unit_type
 
-QUESTION = 0  # the one that a pack has labels for
-
 
 class Outputs(NamedTuple):
     logits: Tensor  # as `Head` gives them
     features: Tensor  # the pooled tokens
     traits: Tensor  # what familiarity is judged by; empty unless asked for
-    peaks: Tensor  # for the test of a shift: each case's highest logit, by a single operator
+    peaks: Tensor  # for the test of a shift: each case's highest logit for each question, by one operator
+
+    def of(self, question: int) -> "Outputs":
+        """As if there were no other."""
+        return self._replace(
+            logits=self.logits[:, question, None], peaks=self.peaks[:, question : question + 1]
+        )
 
 
 class Operator(nn.Module):
@@ -59,7 +63,7 @@ class Operator(nn.Module):
             kinds = zip(*(each.traits(batch, maps) for each in tokenizers), strict=True)
             traits = torch.cat([trait.float() for kind in kinds for own in kind for trait in own], 1)
         logits = self.architecture.task(self, tokens, pooled, maps)
-        return Outputs(logits, pooled, traits, logits.detach().flatten(1).amax(1) if with_traits else traits)
+        return Outputs(logits, pooled, traits, _peaks(logits.detach()) if with_traits else traits)
 
     @property
     def members(self) -> list["Operator"]:
@@ -105,13 +109,15 @@ class Ensemble(Operator):
             else (logits.flatten(2)[0, :, 0].abs() * 997).long() % len(logits)
         )
         single = logits[chosen, cases]
-        return own._replace(
-            logits=single if "folds" in batch else logits.mean(0), peaks=single.flatten(1).amax(1)
-        )
+        return own._replace(logits=single if "folds" in batch else logits.mean(0), peaks=_peaks(single))
 
     @property
     def members(self) -> list[Operator]:
         return cast(list[Operator], list(self.each))
+
+
+def _peaks(logits: Tensor) -> Tensor:
+    return logits[..., None].flatten(2).amax(2)
 
 
 def _pooled(tokens: Tensor, present: list[Tensor]) -> Tensor:

@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from pnpscale.data.batches import Batch
 from pnpscale.decode.labels import Label
-from pnpscale.model.operator import QUESTION
 from pnpscale.objectives.objective import Network, Objective
 
 Losses = Callable[[Tensor, Tensor], Tensor]  # logits and their `Label` values, to a loss per case
@@ -25,7 +24,8 @@ class Supervised(Objective):
 
     def loss(self, student: Network, batch: Batch, teacher: Network | None = None) -> Tensor:
         outputs = student(batch)
-        loss = self.losses(outputs.logits[:, QUESTION], batch["labels"]).sum()
+        logits = outputs.logits.flatten(0, 1)  # each question of each case
+        loss = self.losses(logits, batch["labels"].reshape_as(logits)).sum() / outputs.logits.shape[1]
         if self._regions:
             return loss + self._regions * region_losses(outputs.features, batch["labels"]).sum()
         return loss

@@ -94,5 +94,6 @@ def _picture(item: Item, scan: Scan, channels: int) -> str:
     if item.masks:
         mask = scan.masks[item]
         for label, colour in _OVERLAYS.items():
-            pixels[mask == label] = 0.6 * pixels[mask == label] + 0.4 * np.array(colour)
+            inside = (mask == label).reshape(-1, *pixels.shape[:2]).any(0)
+            pixels[inside] = 0.6 * pixels[inside] + 0.4 * np.array(colour)
     return data_url(np.asarray(Image.fromarray(pixels.astype(np.uint8)).resize((_TILE, _TILE))))

@@ -11,7 +11,7 @@ from pnpscale.packing.items import Findings, Item, split_named
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
 
-_UNLABELLED_FOLDERS = {"unlabelled", "unlabeled"}
+UNLABELLED_FOLDERS = {"unlabelled", "unlabeled"}
 
 
 BLANK = "(blank)"
@@ -105,7 +105,7 @@ def assign_labels(items: list[Item], config: PackConfig, findings: Findings) -> 
             f"Say which of the classes mean P, as in positive={min(classes.values())}. The classes are: "
             f"{found}. To pack without labels, give labels=none."
         )
-    meanings = dict.fromkeys(_UNLABELLED_FOLDERS, Label.IGNORE)
+    meanings = dict.fromkeys(UNLABELLED_FOLDERS, Label.IGNORE)
     meanings[BLANK] = {name: label for label, name in LABEL_NAMES.items()}[config.blank or "not-P"]
     named: set[str] = set()
     for key, label in (("positive", Label.P), ("ambiguous", Label.AMBIGUOUS), ("ignore", Label.IGNORE)):

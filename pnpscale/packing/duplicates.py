@@ -54,7 +54,7 @@ def duplicate_sets(items: list[Item]) -> list[list[Item]]:
 
 
 def has_conflict(members: list[Item]) -> bool:
-    return len({(item.label, label_key(item.category or "")) for item in members}) > 1
+    return len({(item.label, label_key(item.category or ""), *item.labels) for item in members}) > 1
 
 
 @threadpool_limits.wrap(1)  # leaves run side by side; BLAS threads would only spin on such small products

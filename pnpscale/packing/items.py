@@ -31,6 +31,7 @@ class Item:
     patient: str | None = None
     split: str | None = None
     label: Label = Label.IGNORE
+    labels: list[int] = field(default_factory=list)  # for each of questions=
     row: Cells | None = None
     record: tuple[int, int, int] | None = None  # its offset, size and CRC in a foreign shard
     duplicate_set: int = 0  # shared with its exact and near duplicates

@@ -23,6 +23,7 @@ from pnpscale.packing.items import Findings, Item
 from pnpscale.packing.mask_plan import decide_encoding, decide_turning
 from pnpscale.packing.patients import guess_patients
 from pnpscale.packing.publishing import earlier_pack, publish, staging
+from pnpscale.packing.questions import check_names, settle
 from pnpscale.packing.repacking import earlier_splits, pack_to_follow, source_keys, splitting_keys
 from pnpscale.packing.scale_plan import decide_scale
 from pnpscale.packing.scan import Mapper, Scan, Spool, load_mask, load_scaled, parallel, scan_images
@@ -43,6 +44,7 @@ MOST_CLASSES = 64  # that are recorded; more are ids or free text
 def pack(config: PackConfig) -> Dataset:
     if config.fold is not None and config.fold >= config.folds:
         raise UserError(f"fold={config.fold} is not allowed: {config.folds} folds count from 0.")
+    check_names(config.questions)
     out, findings = locate(config.out), Findings()
     inputs = [config.source, *(name for name in config.labels if name != "none")]
     with (
@@ -56,6 +58,8 @@ def pack(config: PackConfig) -> Dataset:
             found, schema = find_rows(tables, files, config, findings)
         else:
             found, schema = find_items(files, config, findings), Schema({}, None)
+        if config.questions and (found[0].record or not (found[0].labels or found[0].masks)):
+            raise UserError("questions= takes labelled images, masks or rows, and no WebDataset shards.")
         found, scale, masks = _read(found, config, scan, findings)
         items = leave_out_leaks(found, findings)
         sources = source_keys(items, {item: facts.digest for item, facts in scan.facts.items()})
@@ -153,23 +157,30 @@ def _match_masks(items: list[Item], scan: Scan, config: PackConfig, findings: Fi
 def _load_masks(
     items: list[Item], shape: list[int], config: PackConfig, mapper: Mapper, scan: Scan, findings: Findings
 ) -> MaskEncoding:
-    if isinstance(items[0].masks[0], DrawnMask):
-        encoding = MaskEncoding([Label.P], [Label.AMBIGUOUS], [Label.IGNORE], blurred=False)
-    else:
-        encoding = decide_encoding(
-            [mask for item in items for mask in scan.facts[item].masks], config, findings
+    if config.questions and (config.positive or isinstance(items[0].masks[0], DrawnMask)):
+        raise UserError(
+            "With task=segment, questions= names the values in mask files, in place of positive=."
         )
+    if isinstance(items[0].masks[0], DrawnMask):
+        encodings = [MaskEncoding([Label.P], [Label.AMBIGUOUS], [Label.IGNORE], blurred=False)]
+    else:
+        summaries = [mask for item in items for mask in scan.facts[item].masks]
+        asked = [dataclasses.replace(config, positive=[name]) for name in config.questions] or [config]
+        encodings = [decide_encoding(summaries, own, findings) for own in asked]
     if several := sum(len(item.masks) > 1 for item in items):
         findings.note(f"{several} images have several masks; each gets their union.")
-    masks, foreground = mapper(partial(load_mask, encoding, shape), items, "Reading masks"), 0.0
+    masks, foreground = mapper(partial(load_mask, encodings, shape), items, "Reading masks"), 0.0
     for item, (mask, truth) in zip(items, masks, strict=True):
         scan.masks[item], scan.truths[item] = mask, truth
         item.label = Label.P if (mask == Label.P).any() else Label.NOT_P
+        item.labels = [int((own == Label.P).any()) for own in mask] if len(encodings) > 1 else []
         foreground += float((mask == Label.P).mean()) / len(items)
     findings.note(f"{foreground:.1%} of the pixels are P.")
     if foreground > 0.5:
         findings.doubt("Most pixels are P.", "If the masks are black on white, give positive=0.")
-    return encoding
+    if len(encodings) > 1:
+        settle(items, config.questions, findings)
+    return encodings[0]
 
 
 def _choose_channels(items: list[Item], scan: Scan, findings: Findings) -> int:
@@ -190,7 +201,8 @@ def _samples(
         if item.split == split:
             mask, truth = (scan.masks[item], scan.truths[item].tobytes()) if item.masks else (None, None)
             image = None if item.image is None else with_channels(scan.pixels[item], channels)
-            yield Sample(key, image, item.label, item.group, mask, item.row if with_rows else None, truth)
+            row, labels = item.row if with_rows else None, item.labels if len(item.labels) > 1 else ()
+            yield Sample(key, image, item.label, item.group, mask, row, truth, labels)
 
 
 def _keys(items: list[Item]) -> dict[Item, str]:
@@ -208,9 +220,16 @@ def _write(
 ) -> tuple[Dataset, dict[Item, str]]:
     keys = _keys([items[place] for place in np.random.default_rng(config.seed).permutation(len(items))])
     splits = {split: _samples(keys, split, scan, channels, bool(encoding)) for split in SPLITS}
-    with_truth = config.task == "segment"
+    questions = config.questions if len(config.questions) > 1 else []
+    positive = config.positive or ([] if questions else config.questions)
     dataset = write_dataset(
-        folder, config.task, config.positive, splits, encoding=encoding, with_truth=with_truth
+        folder,
+        config.task,
+        positive,
+        splits,
+        encoding=encoding,
+        with_truth=config.task == "segment",
+        questions=questions,
     )
     return dataset, keys
 

@@ -94,10 +94,12 @@ def load_scaled(scale: Scale | None, shape: list[int], item: Item) -> np.ndarray
     return squash(gray_or_rgb(decode(content_of(item)).rendered(scale)), shape)
 
 
-def load_mask(encoding: MaskEncoding, shape: list[int], item: Item) -> tuple[np.ndarray, np.ndarray]:
-    """At the packed shape, and the bytes of the compressed whole."""
-    labels = turned(encoding.load(file.read() for file in item.masks), item.mask_orientation)
-    return masks.resized(labels, shape), np.frombuffer(masks.compressed(labels), np.uint8)
+def load_mask(encodings: list[MaskEncoding], shape: list[int], item: Item) -> tuple[np.ndarray, np.ndarray]:
+    """At the packed shape, and the bytes of the compressed whole. Several questions make a first axis."""
+    each = [turned(own.load(file.read() for file in item.masks), item.mask_orientation) for own in encodings]
+    asked = slice(None) if len(each) > 1 else 0
+    packed = np.stack([masks.resized(labels, shape) for labels in each])
+    return packed[asked], np.frombuffer(masks.compressed(np.stack(each)[asked]), np.uint8)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from pnpscale.data.dataset import SPLITS
 from pnpscale.decode.labels import LABEL_NAMES, Label, label_key
 from pnpscale.packing.duplicates import joined, numbered
 from pnpscale.packing.items import Findings, Item
+from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
 
 Group = list[Item]
@@ -86,7 +87,7 @@ def make_splits(
             groups = [group for place, group in enumerate(groups) if place not in chosen]
         _assign(groups, "train")
     if labelled:
-        _check_sizes(items, config, findings)
+        (_check_questions if len(config.questions) > 1 else _check_sizes)(items, config, findings)
 
 
 def _keep_splits(groups: list[Group], earlier: dict[Item, str]) -> tuple[list[Group], Counter[str]]:
@@ -167,3 +168,20 @@ def _check_sizes(items: list[Item], config: PackConfig, findings: Findings) -> N
                     f"{split} has only {cases[split, label]} independent {name} cases, so its figures will "
                     "be noisy."
                 )
+
+
+def _check_questions(items: list[Item], config: PackConfig, findings: Findings) -> None:
+    def units(at: int, *splits: str) -> int:
+        found = Counter(
+            label for label, _ in {(item.labels[at], item.group) for item in items if item.split in splits}
+        )
+        return min(found[label] for label in _certified_labels(config))
+
+    needed, questions = cases_needed(config.epsilon, config.delta), list(enumerate(config.questions))
+    if not any(units(at, "train") for at, _ in questions):
+        raise UserError("No question has both P and not-P cases to train on. Check questions= and positive=.")
+    if rare := [name for at, name in questions if units(at, "train", "calibration") < needed]:
+        findings.warn(
+            f"Too rare for the band: {short_list(rare, 20)}. {config.epsilon:.1%} errors take {needed} "
+            "independent cases of each class. The other questions are certified all the same."
+        )

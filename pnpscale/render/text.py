@@ -1,5 +1,6 @@
 """Lists and paragraphs for a terminal."""
 
+import re
 import textwrap
 from collections.abc import Iterable
 
@@ -7,6 +8,10 @@ from collections.abc import Iterable
 def short_list(names: Iterable[str], most: int = 5) -> str:
     listed = sorted(names)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def folder_name(name: str) -> str:
+    return re.sub(r"[^\w+#-]", "_", name)[:60]
 
 
 def labelled(parts: dict[str, list[str]]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from pnpscale.band import cases_needed
 from pnpscale.config.band import LIMITS
 from pnpscale.config.train import TrainConfig
-from pnpscale.data.dataset import Dataset
+from pnpscale.data.dataset import Dataset, labels_of
 from pnpscale.data.folds import POOLED
 from pnpscale.decode.labels import Label
 from pnpscale.tasks import TASKS
@@ -42,14 +42,19 @@ def fill_defaults(config: TrainConfig, dataset: Dataset, earlier: dict[str, Any]
 def _lacks_cases(config: TrainConfig, dataset: Dataset, task: type[Task]) -> bool:
     """Whether calibration has too few to allow even one error. The default ε for masks adapts to them."""
 
-    def units(*splits: str) -> int:
-        index = np.concatenate(list(map(dataset.index, splits)))
-        labels = [Label.P] if task.pixels else [Label.NOT_P, Label.P]
-        return min(len(np.unique(index["group"][index["label"] == label])) for label in labels)
+    def units(*splits: str) -> np.ndarray:
+        index, wanted = (
+            np.concatenate(list(map(dataset.index, splits))),
+            [Label.NOT_P, Label.P][task.pixels :],
+        )
+        counts = [
+            [len(np.unique(index["group"][own == label])) for label in wanted] for own in labels_of(index).T
+        ]
+        return np.min(counts, 1)
 
     epsilon = LIMITS[-2] if task.pixels and not config.band.epsilon else min(config.band.limits)
     needed = cases_needed(epsilon, config.band.delta) * (1 if task.pixels else 1.6)
-    return config.workers <= FOLDS and units("calibration") < needed and units(*POOLED) >= 2 * FOLDS
+    return config.workers <= FOLDS and any((units("calibration") < needed) & (units(*POOLED) >= 2 * FOLDS))
 
 
 def _downloaded() -> bool:

@@ -43,7 +43,7 @@ class EncoderCut:
     def choice(self) -> dict[str, Any]:
         """The groups that are `kept`, or None for all, and the best cut that was `tried` at each cost."""
         whole, budget, ranking = self._whole.plan, self._start.budgets[0], self._start.config.sen.ranking
-        base, guessing = self._errors(self._whole), self._targets.var(correction=0).item()
+        base, guessing = self._errors(self._whole), self._targets.var((0, 1), correction=0).mean().item()
         tried: list[dict[str, Any]] = [{"flops": whole.flops, "agreement": 1.0, "error": base.mean()}]
         patients = len(np.unique(self._start.dataset.index("val")["group"]))
         shares = [share for share, needed in SHARES.items() if patients >= needed]
@@ -69,9 +69,11 @@ class EncoderCut:
 
     @cached_property
     def _targets(self) -> Tensor:
-        start, tokens = self._start, self._whole.plan.outputs[0]
-        return start.task.coverage(start.architecture, self._checking.labels == Label.P, tokens)[
-            :, self._places, 0
+        """Views × tokens × questions."""
+        start, tokens, members = self._start, self._whole.plan.outputs[0], self._checking.labels == Label.P
+        each = members.unbind(1) if start.task.questions > 1 else [members]
+        return torch.cat([start.task.coverage(start.architecture, own, tokens) for own in each], 2)[
+            :, self._places
         ]
 
     @property
@@ -89,11 +91,13 @@ class EncoderCut:
             [encoder(part)[:, self._places] for part in self._checking.images.split(AT_ONCE)]
         )
         patients = np.unique(self._checking.groups, return_inverse=True)[1].repeat(features.shape[1])
-        x, y = features.flatten(0, 1).numpy(), self._targets.flatten().numpy()
+        x, y = features.flatten(0, 1).numpy(), self._targets.flatten(0, 1).numpy()
         if patients.max() < PROBE_FOLDS:
             return np.zeros(1)
         scores = cross_val_predict(Ridge(x.shape[1] / 2), x, y, groups=patients, cv=GroupKFold(PROBE_FOLDS))
-        return np.bincount(patients, np.square(scores.clip(0, 1) - y)) / np.bincount(patients)
+        return np.bincount(patients, np.square(scores.reshape(y.shape).clip(0, 1) - y).mean(1)) / np.bincount(
+            patients
+        )
 
     def _views(self, tokens: int, seed: int, with_unlabelled: bool) -> Views:
         """Augmented, so that the cut holds for images that look a little different too."""

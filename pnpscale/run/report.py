@@ -7,8 +7,10 @@ from typing import Any
 
 from upath import UPath
 
+from pnpscale.band import Band
 from pnpscale.evaluation import figures, wording
-from pnpscale.evaluation.report import SMALL, WIDE, features_figure, write_report
+from pnpscale.evaluation.questions import page_folder
+from pnpscale.evaluation.report import SMALL, WIDE, features_figure, write_overview, write_report
 from pnpscale.render.figures import Columns, saved_figure
 from pnpscale.render.templates import render
 from pnpscale.system.journal import Follower
@@ -36,6 +38,13 @@ def write_run_report(run: UPath) -> None:
     }
     if costs := _costs(summary, records, edits):
         training["cost"] = saved_figure(folder, "cost", costs, figures.cost, (WIDE[0] / 2, WIDE[1]))
+    if questions := summary.get("questions"):
+        for name in questions:
+            if (path := page_folder(run, name) / "report" / "assessment.json").exists():
+                write_report(page_folder(run, name), json.loads(path.read_bytes()))
+        bands = {name: Band(**own["band"]) for name, own in questions.items()}
+        metrics = {name: own["test"] or own["val"] for name, own in questions.items()}
+        return write_overview(run, bands, metrics, summary["audit"], training)
     assessment = json.loads((folder / "assessment.json").read_bytes())
     if "band" not in summary:
         _write_pretraining(run, assessment, training, [record for record in records if "val_loss" in record])

@@ -83,7 +83,9 @@ class StartingModel:
         )
         parts += [*layers, *(name for name, shape in new.ungated.items() if old.ungated.get(name) == shape)]
         unfit = [name for each in self.inputs for name in each.unfit_parts(self.origin.preprocessing)]
-        unfit += [] if "head" in parts else ["bias"]
+        unfit += (
+            [] if "head" in parts and self.origin.questions == self.dataset.questions else ["head", "bias"]
+        )
         return [name for name in parts if name not in unfit]
 
     @cached_property
@@ -149,6 +151,8 @@ class StartingModel:
         model = self._model_config()
         tokenizers = {each.kind: each.tokenizer(self.config, model.backbone) for each in self.inputs}
         task = TASKS[self.config.task or self.dataset.task].configured(self.config, tokenizers)
+        if task.labelled and self.dataset.questions:
+            task = dataclasses.replace(task, questions=len(self.dataset.questions))
         width = model.token_width or max(each.token_width for each in self.inputs)
         empty = Architecture(task, tokenizers, model.stem_width, width, model.depth)
         if self.config.model.backbone not in (None, "none") and not (

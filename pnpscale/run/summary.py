@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from pnpscale.band import Band
+from pnpscale.evaluation.questions import band_lines, figure_lines
 from pnpscale.evaluation.wording import (
     cut_text,
     guarantee,
@@ -32,7 +33,7 @@ def summary_text(job: Job) -> str:
         **_results(job, summary),
         "Model": [str(job.folder / "model")],
     }
-    if (job.folder / "report" / "assessment.json").exists():
+    if (job.folder / "report").exists():
         if not (job.folder / "report.html").exists():
             from pnpscale.run.report import write_run_report  # matplotlib is slow to import
 
@@ -48,12 +49,17 @@ def _results(job: Job, summary: dict[str, Any]) -> dict[str, list[str]]:
             "Result": pretraining_lines(summary),
             "Next": [f"python -m pnpscale.train init={job.folder} data.path=..."],
         }
+    audit = [*summary.get("audit", ()), left_out_text(summary.get("left_out", {}))]
+    if questions := summary.get("questions"):
+        tested = {name: own["test"] for name, own in questions.items() if own["test"]}
+        bands = {name: Band(**own["band"]) for name, own in questions.items()}
+        return {"Band": band_lines(bands), "Test": figure_lines(tested), "Audit": audit}
     band = Band(**summary["band"])
     return {
         "Band": [thresholds(band), guarantee(band), *_looser(summary, band)],
         "Folds": metric_lines(summary["out_of_fold"])[:1] if "out_of_fold" in summary else [],
         "Test": metric_lines(summary["test"]) if summary["test"] else ["the data has no test split"],
-        "Audit": [*summary.get("audit", ()), left_out_text(summary.get("left_out", {}))],
+        "Audit": audit,
     }
 
 

@@ -46,6 +46,8 @@ def measure_utilities(
 
     def add(name: str, present: Present, expanded: Tensor, hidden: Tensor, gradient: Tensor) -> None:
         labels = batch.get("labels", gradient.new_full(gradient.shape[:1], Label.NOT_P))
+        if "labels" in batch and architecture.task.questions > 1:  # the foreground is that of any question
+            labels = torch.where((labels == Label.P).any(1), Label.P, labels.amin(1))
         positions = hidden.numel() // hidden.shape[-1] // len(labels)
         shares = [
             architecture.task.coverage(architecture, labels == label, positions)

@@ -64,7 +64,9 @@ class Task(Head):
         counts = dataset.splits["train"].labels
         if not sum(counts[: Label.IGNORE]):
             raise UserError(f"{dataset.root} has no labels. Pack it with positive=, or run pretrain on it.")
-        if not all(self.class_shares(counts)):
+        if self.questions > 1 and (config.loss.kind == "band" or config.loss.regions):
+            raise UserError("loss.kind=band and loss.regions take a single question.")
+        if self.questions == 1 and not all(self.class_shares(counts)):
             raise UserError(
                 f"The training split of {dataset.root} has {counts[Label.P]} P and {counts[Label.NOT_P]} "
                 "not-P samples. Check positive= and pack it again."
@@ -123,7 +125,7 @@ class Answering(Task):
     ) -> Scores: ...
 
     def as_written(
-        self, logits: Tensor, labels: Tensor, reader: Subset | SplitReader, samples: np.ndarray
+        self, logits: Tensor, labels: Tensor, reader: Subset | SplitReader, samples: np.ndarray, question: int
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Parts of a batch, with their logits as `predict` would give them and the labels to match."""
         yield slice(None), logits, labels

@@ -43,6 +43,8 @@ class Classify(Answering):
             raise UserError("data.crop is for segmentation.")
 
     def repeats(self, config: TrainConfig, counts: list[int]) -> list[int]:
+        if self.questions > 1:  # what is rare for one is common for another
+            return [1, 1, 1, 0]
         least = config.data.least_share
         wanted = least / (1 - least) * max(counts[Label.NOT_P], counts[Label.P])
         return [*(max(int(wanted / counts[label]), 1) for label in (Label.NOT_P, Label.P)), 1, 0]

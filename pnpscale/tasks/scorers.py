@@ -63,8 +63,12 @@ class TiledScorer(Scorer):
         return Outputs(logits / weights, features.mean(0), traits.mean(0), peaks.amax(0))
 
     def _cut(self, batch: Batch) -> list[Batch]:
+        axes: dict[str, list[slice]] = {
+            "images": [slice(None)],
+            "labels": [],
+        }  # that follow those of the image
         return [
-            {name: tensor[:, *window] if tensor.ndim > 1 else tensor for name, tensor in batch.items()}
+            batch | {name: batch[name][..., *window, *after] for name, after in axes.items() if name in batch}
             for window in self._windows
         ]
 

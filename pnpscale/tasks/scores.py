@@ -1,7 +1,8 @@
 """What a model's outputs on a split are summed up as."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -23,6 +24,21 @@ class Scores:
     watched_loss: float  # what SEN goes by
     cases: Classes
     units: Classes
+
+    @classmethod
+    def mean(cls, questions: Sequence["Scores"]) -> "Scores":
+        metrics = mean_metrics([each.metrics for each in questions], list(questions[0].metrics))
+        return cls(metrics, float(np.mean([each.watched_loss for each in questions])), (), ())
+
+
+def mean_metrics(questions: Sequence[Mapping[str, Any]], names: Iterable[str]) -> dict[str, float | None]:
+    """Over the questions for which each is known."""
+    known = {
+        name: [own[name] for own in questions if own[name] is not None]
+        for name in names
+        if name in questions[0]
+    }
+    return {name: float(np.mean(values)) if values else None for name, values in known.items()}
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from pnpscale.band.metrics import Estimate, proportion
 from pnpscale.config.band import EPSILON, LIMITS, BandConfig
 from pnpscale.config.train import TrainConfig
 from pnpscale.data.batches import Batch, Draws
-from pnpscale.data.dataset import MASK_INDEX, Dataset
+from pnpscale.data.dataset import Dataset
 from pnpscale.data.reader import Arrays, Decoder, SplitReader, stored_array
 from pnpscale.data.subset import Subset
 from pnpscale.decode.labels import Label
@@ -39,8 +39,9 @@ UNDECIDED_PIXEL = 128  # not-P is 0, and P is 255
 class Masks(Decoder):
     member = "mask"
 
-    def __init__(self, shape: Shape) -> None:
-        self._shape, self.layout = tuple(shape), [("masks", "u1", tuple(shape))]
+    def __init__(self, shape: Shape, questions: int) -> None:
+        self._shape = (questions, *shape) if questions > 1 else tuple(shape)
+        self.layout = [("masks", "u1", self._shape)]
 
     def decode(self, content: memoryview, dataset: Dataset) -> Arrays:
         if dataset.foreign:
@@ -97,7 +98,9 @@ class Segment(Answering):
     def reader(self, dataset: Dataset, split: str, inputs: Inputs) -> SplitReader:
         if not dataset.has_masks:
             raise UserError(f"{dataset.root} has no masks. Pack it with task=segment.")
-        return SplitReader(dataset, split, [*inputs, Masks(inputs.preprocessing.shape)])
+        return SplitReader(
+            dataset, split, [*inputs, Masks(inputs.preprocessing.shape, len(dataset.questions))]
+        )
 
     def check(self, config: TrainConfig, dataset: Dataset) -> None:
         self.reader(dataset, "val", Inputs(dataset.preprocessing))
@@ -127,12 +130,16 @@ class Segment(Answering):
         return score_pixels(outputs, labels, groups, final, joint)
 
     def as_written(
-        self, logits: Tensor, labels: Tensor, reader: Subset | SplitReader, samples: np.ndarray
+        self, logits: Tensor, labels: Tensor, reader: Subset | SplitReader, samples: np.ndarray, question: int
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """One at a time, at their files' size as far as the pack has that."""
-        has_whole, masks = reader.index.dtype == MASK_INDEX, Masks(reader.dataset.preprocessing.shape)
+        has_whole, masks = (
+            "truth" in (reader.index.dtype.names or ()),
+            Masks(reader.dataset.preprocessing.shape, 1),
+        )
         for at, (content,) in enumerate(reader.members(samples, "truth" if has_whole else "mask")):
             truth = decompressed(bytes(content)) if has_whole else masks.whole(content, reader.dataset)
+            truth = truth[question] if self.questions > 1 else truth
             yield (
                 slice(at, at + 1),
                 _at_size(logits[at], truth.shape)[None],

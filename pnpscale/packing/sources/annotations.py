@@ -7,8 +7,9 @@ from pnpscale.decode.cells import MISSING
 from pnpscale.decode.labels import label_key
 from pnpscale.decode.numbers import readings
 from pnpscale.decode.tables import column_key
-from pnpscale.packing.classes import BLANK, classes_in_cells, parts_of
+from pnpscale.packing.classes import BLANK, assign_labels, classes_in_cells, parts_of
 from pnpscale.packing.items import Findings, Item, split_named
+from pnpscale.packing.questions import from_classes, from_columns
 from pnpscale.packing.sources.label_tables import SPLIT_COLUMNS
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
@@ -18,8 +19,22 @@ Rows = list[tuple[Item, dict[str, str]]]
 LABEL_COLUMNS = ("label", "labels", "class", "cls", "target")
 
 
-def classes_from_rows(items: list[Item], rows: Rows, config: PackConfig, findings: Findings) -> str:
-    """Like the next, returns the column that it used."""
+def labels_from_rows(items: list[Item], rows: Rows, config: PackConfig, findings: Findings) -> set[str]:
+    """Returns the columns that it used."""
+    asked = set(map(column_key, config.questions))
+    if asked and asked <= {key for _, row in rows for key in row} and not config.label_column:
+        from_columns(items, rows, config, findings)
+        return asked
+    column = _classes_from_rows(items, rows, config, findings)
+    labels_from_classes(items, config, findings)
+    return {column}
+
+
+def labels_from_classes(items: list[Item], config: PackConfig, findings: Findings) -> None:
+    (from_classes if config.questions else assign_labels)(items, config, findings)
+
+
+def _classes_from_rows(items: list[Item], rows: Rows, config: PackConfig, findings: Findings) -> str:
     column = _label_column(rows, config)
     findings.note(f"Labels come from the column '{column}'.")
     values, listed = _values(rows, column), {item for item, _ in rows}
@@ -33,10 +48,10 @@ def classes_from_rows(items: list[Item], rows: Rows, config: PackConfig, finding
         cells = {item: "|".join(found.values()) for item, found in values.items()}
     else:
         cells = _cells(values, column, findings, " If each is a finding, add any_row=true")
-    classes = classes_in_cells(set(cells.values()), config)
+    classes = {} if config.questions else classes_in_cells(set(cells.values()), config)
     for item in items:
         if item in cells:
-            item.category = classes[cells[item]]
+            item.category = classes.get(cells[item], cells[item])
         elif config.blank and item in listed:
             item.category = BLANK
         else:
@@ -82,12 +97,20 @@ def _label_column(rows: Rows, config: PackConfig) -> str:
     columns = [key for key in _columns(rows) if key not in (*SPLIT_COLUMNS, column_key(config.group or ""))]
     if usual := [key for key in LABEL_COLUMNS if key in columns]:
         columns = usual
-    wanted = set(map(label_key, config.positive))
+    wanted = set(map(label_key, config.positive or config.questions))
     fitting = [
         key
         for key in columns
         if wanted <= {part for cell in {row.get(key, "") for _, row in rows} for part in parts_of(cell)}
     ]
+    if (
+        not fitting
+        and (unknown := [name for name in config.questions if column_key(name) not in _columns(rows)])
+        and len(unknown) < len(config.questions)
+    ):
+        raise UserError(
+            f"questions={unknown[0]} is not one of the columns, which are: {short_list(_columns(rows), 60)}."
+        )
     if not columns:
         raise UserError("The label table has the images' names, but no column with their labels.")
     if len(fitting or columns) != 1:

@@ -10,10 +10,16 @@ from pnpscale.decode.files import SourceFile, is_image, list_files, outside
 from pnpscale.decode.image_names import ImageNames
 from pnpscale.decode.labels import label_key
 from pnpscale.decode.tables import TABLE_SUFFIXES, column_key
-from pnpscale.packing.classes import assign_labels, classes_from_folders, splits_from_folders
+from pnpscale.packing.classes import classes_from_folders, splits_from_folders
 from pnpscale.packing.items import Findings, Item
 from pnpscale.packing.patients import match_patients, patient_columns
-from pnpscale.packing.sources.annotations import Rows, classes_from_rows, patients_from_rows, splits_from_rows
+from pnpscale.packing.sources.annotations import (
+    Rows,
+    labels_from_classes,
+    labels_from_rows,
+    patients_from_rows,
+    splits_from_rows,
+)
 from pnpscale.packing.sources.label_tables import LabelTable, read_label_table, splits_from_lists, table_split
 from pnpscale.packing.sources.mask_pairs import pair_masks
 from pnpscale.packing.sources.medmnist import read_medmnist
@@ -35,10 +41,10 @@ def find_items(files: list[SourceFile], config: PackConfig, findings: Findings) 
         raise UserError(f"{config.source} holds no samples.")
     splits_from_folders(items)
     splits_from_lists(files, items, findings)
-    unlabelled, label = config.labels == ["none"], ""
+    unlabelled, taken, named = config.labels == ["none"], set[str](), config.positive or config.questions
     classify = config.task == "classify" and not unlabelled
-    folders = classes_from_folders(items, config.positive) if not rows else []
-    in_folders = bool(set(map(label_key, config.positive)) & {label_key(name) for name in folders if name})
+    folders = classes_from_folders(items, named) if not rows else []
+    in_folders = bool(set(map(label_key, named)) & {label_key(name) for name in folders if name})
     from_rows = classify and bool(config.labels or config.label_column or not in_folders)
     if (
         not unlabelled
@@ -49,14 +55,13 @@ def find_items(files: list[SourceFile], config: PackConfig, findings: Findings) 
     splits_from_rows(rows, config, findings)
 
     if from_rows and (config.labels or config.label_column or any(row for _, row in rows)):
-        label = classes_from_rows(items, rows, config, findings)
-        assign_labels(items, config, findings)
-    elif classify and (config.positive or len(set(folders) - {None}) > 1):
+        taken = labels_from_rows(items, rows, config, findings)
+    elif classify and (named or len(set(folders) - {None}) > 1):
         for item, folder in zip(items, folders, strict=False):
             item.category = folder
             if folder is None:
                 findings.problems.append((item.name, "it is in no class folder"))
-        assign_labels(items, config, findings)
+        labels_from_classes(items, config, findings)
     elif config.task == "classify":
         findings.note("There are no labels, so the images are packed as unlabelled.")
     else:  # class folders still make fairer splits
@@ -69,7 +74,7 @@ def find_items(files: list[SourceFile], config: PackConfig, findings: Findings) 
     if config.group != "none":
         columns = {
             key: [row.get(key, "") for _, row in rows]
-            for key in {key for _, row in rows for key in row} - {label}
+            for key in {key for _, row in rows for key in row} - taken
         }
         named = [column_key(config.group)] if config.group else patient_columns(columns)
         if named and named[0] in columns:
@@ -173,7 +178,7 @@ def _table_rows(
             tables.append(read_label_table(file, names, folders, config.id_column, config.split_column))
         except UserError as error:
             faults.append(str(error))
-    if faults and (config.labels or (for_labels and config.positive and not tables)):
+    if faults and (config.labels or (for_labels and (config.positive or config.questions) and not tables)):
         raise UserError("\n".join(faults))
     for fault in faults:
         findings.note(f"A table was passed over: {fault}")

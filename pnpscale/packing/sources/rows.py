@@ -11,14 +11,13 @@ from pnpscale.decode.cells import read_cells
 from pnpscale.decode.files import SourceFile, is_image
 from pnpscale.decode.image_names import ImageFinder
 from pnpscale.decode.tables import Table, column_key, read_table, tables_among
-from pnpscale.packing.classes import assign_labels
 from pnpscale.packing.column_kinds import choose_kinds
 from pnpscale.packing.duplicates import numbered
 from pnpscale.packing.items import Findings, Item
 from pnpscale.packing.patients import patient_columns
 from pnpscale.packing.sources.annotations import (
     LABEL_COLUMNS,
-    classes_from_rows,
+    labels_from_rows,
     patients_from_rows,
     splits_from_rows,
 )
@@ -105,7 +104,14 @@ def find_rows(
 
 
 def _expected(config: PackConfig) -> set[str]:
-    names = [config.label_column, config.image_column, config.id_column, *config.text_column, *config.columns]
+    names = [
+        config.label_column,
+        config.image_column,
+        config.id_column,
+        *config.text_column,
+        *config.columns,
+        *config.questions,
+    ]
     return {column_key(name) for name in names if name} | set(() if config.label_column else LABEL_COLUMNS)
 
 
@@ -121,7 +127,7 @@ def _describe(
     wanted = [
         name
         for name, cells in columns.items()
-        if name in given
+        if name in (*given, *map(column_key, config.questions))
         or (
             name not in inputs
             and (
@@ -133,12 +139,15 @@ def _describe(
     rows = [(item, {name: columns[name][at] for name in wanted}) for at, item in enumerate(items)]
     taken = {splits_from_rows(rows, config, findings)}
     if config.labels != ["none"] and (
-        config.positive or config.label_column or set(LABEL_COLUMNS) & set(columns)
+        config.positive or config.questions or config.label_column or set(LABEL_COLUMNS) & set(columns)
     ):
-        taken.add(label := classes_from_rows(items, rows, config, findings))
-        if not config.label_column and label in map(column_key, set(columns[label])):
-            raise UserError(f"The first row has the label '{label}', so it is no header. Add a row of names.")
-        assign_labels(items, config, findings)
+        if not config.label_column and (
+            repeated := [name for name in wanted if name in map(column_key, set(columns[name]))]
+        ):
+            raise UserError(
+                f"The first row has the label '{repeated[0]}', so it is no header. Add a row of names."
+            )
+        taken |= labels_from_rows(items, rows, config, findings)
     else:
         taken |= {*LABEL_COLUMNS, *given}
         findings.note("There are no labels, so the rows are packed as unlabelled.")
