@@ -53,9 +53,18 @@ class PackConfig:
     size: Any = setting(
         None,
         "The side, or [HEIGHT,WIDTH], that images are stored at. By default their usual shape, shrunk to "
-        "about 224 pixels a side unless masks have thin structures.",
+        "about 224 pixels a side unless masks have thin structures. Volumes take [DEPTH,HEIGHT,WIDTH].",
         least=8,
         most=2048,
+    )
+    spacing: list[float] = setting(
+        [],
+        "For volumes with masks, the mm between voxels: up, back and sideways. By default the median.",
+        least=1e-6,
+    )
+    series: bool | None = setting(
+        None,
+        "Whether each folder of DICOM files is one volume. By default, if most hold one series of slices.",
     )
     channels: int | None = setting(None, "By default 3 if the images have colour.", choices=(1, 3))
     group: str | None = setting(

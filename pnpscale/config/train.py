@@ -155,7 +155,7 @@ class SenConfig:
     keep: float | None = setting(
         None,
         "End at this share of the starting model's FLOPs; 1 sets no budget and cuts nothing from an encoder. "
-        "Default: cut a frozen encoder as far as validation shows no loss.",
+        "Default: cut a classifier's frozen encoder as far as validation shows no loss.",
         least=1e-3,
         most=1,
     )

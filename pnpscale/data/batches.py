@@ -36,7 +36,8 @@ def training_batches(
         return own.to(device, non_blocking=True)
 
     samples = (training_samples(len(reader), batch_size, seed, step)[slots] for step in steps)
-    for step, batch in zip(steps, _on_device(reader, samples, device), strict=True):
+    seeds = (np.random.default_rng([seed, step, 5]).integers(2**62, size=batch_size)[slots] for step in steps)
+    for step, batch in zip(steps, _on_device(reader, samples, device, seeds), strict=True):
         yield augmented(batch, partial(draws, np.random.default_rng([seed, step, 1])))
 
 
@@ -48,19 +49,24 @@ def evaluation_batches(
     rank: int,
     ranks: int,
     device: torch.device,
+    patches: bool = False,
 ) -> Iterator[tuple[np.ndarray, Batch]]:
     """Sample numbers and their cases. Over all ranks, each sample comes once.
 
     Every rank gets the same number of batches, as ZeRO stage 3 needs. Where it has no sample left, a batch
     has no numbers and holds one case whose labels are IGNORE.
+    With `patches`, a volume always gives the same one.
     """
+    batch_size = 1 if reader.in_patches and not patches else batch_size
     count = -(-len(samples) // (batch_size * ranks))
     mine = samples[nth_part(len(samples), rank, ranks)]
     if all(decoder.sorts_by_length for decoder in reader.decoders):
         mine = mine[np.lexsort((reader.index["row"]["size"][mine], np.arange(len(mine)) // SORTED_AT_ONCE))]
     batches = [mine[nth_part(len(mine), batch, count)] for batch in range(count)]
-    filled = (numbers if len(numbers) else samples[:1] for numbers in batches)
-    for numbers, batch in zip(batches, _on_device(reader, filled, device), strict=True):
+    filled = [numbers if len(numbers) else samples[:1] for numbers in batches]
+    for numbers, batch in zip(
+        batches, _on_device(reader, filled, device, filled if patches else None), strict=True
+    ):
         if not len(numbers):
             batch["labels"] = torch.full_like(batch["labels"], Label.IGNORE)
         yield numbers, batch
@@ -73,6 +79,9 @@ def trimmed(decoders: Sequence[Decoder], arrays: Arrays) -> Arrays:
 
 
 def _on_device(
-    reader: SplitReader | Subset, samples: Iterable[np.ndarray], device: torch.device
+    reader: SplitReader | Subset,
+    samples: Iterable[np.ndarray],
+    device: torch.device,
+    seeds: Iterable[np.ndarray] | None,
 ) -> Iterator[Batch]:
-    return prefetched(map(partial(trimmed, reader.decoders), reader.stream(samples)), device)
+    return prefetched(map(partial(trimmed, reader.decoders), reader.stream(samples, seeds)), device)

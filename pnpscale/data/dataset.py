@@ -13,6 +13,7 @@ from upath import UPath
 
 from pnpscale.data.row_encoding import RowEncoding
 from pnpscale.decode.pixels import Scale
+from pnpscale.decode.volumes import VolumePlan
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import Location, locate, read_manifest, write_manifest
 
@@ -41,6 +42,10 @@ INDEX = np.dtype(
 )
 ROW_INDEX = np.dtype([*INDEX.descr, ("row", MEMBER)])  # where samples have fields or text
 MASK_INDEX = np.dtype([*INDEX.descr, ("truth", MEMBER)])  # where masks are also kept at their files' size
+
+POINTS = 16
+# Volumes with masks each have their own shape. Patches are drawn around their `points`, which lie in P.
+VOLUME_INDEX = np.dtype([*MASK_INDEX.descr, ("shape", "<u4", (3,)), ("points", "<u4", (POINTS, 3))])
 
 
 def with_questions(layout: np.dtype, count: int) -> np.dtype:
@@ -80,6 +85,7 @@ class Preprocessing:
     rows: RowEncoding | None = None
     encoder: dict[str, Any] | None = None  # in a model, the plan of its frozen network
     scale: Scale | None = None  # without one, each image of more than 8 bits goes by its own depth
+    volume: VolumePlan | None = None  # if it has a spacing, `shape` holds nine in ten scans
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Preprocessing":
@@ -93,6 +99,7 @@ class Preprocessing:
             rows,
             saved.get("encoder"),
             Scale(**saved["scale"]) if saved.get("scale") else None,
+            VolumePlan(**saved["volume"]) if saved.get("volume") else None,
         )
 
 
@@ -143,7 +150,7 @@ class Dataset:
 
     def index(self, split: str) -> np.ndarray:
         index = self._array(f"{split}.index.npy")
-        layouts = [ROW_INDEX] if self.preprocessing.rows else [INDEX, MASK_INDEX]
+        layouts = [ROW_INDEX] if self.preprocessing.rows else [INDEX, MASK_INDEX, VOLUME_INDEX]
         if index.dtype not in [with_questions(layout, len(self.questions)) for layout in layouts]:
             raise UserError(f"{self.root} has an index that is not in this release's layout. Pack again.")
         return index

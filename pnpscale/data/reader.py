@@ -28,7 +28,7 @@ _LOCAL_READ = 2**20  # bytes. Requests cost little there, and holding more for e
 _MEMBERS_BYTES = 2**24
 _SPARE = 0.25  # the unwanted bytes that may be read to save requests, as a share of the wanted ones
 _CASE_OVERHEAD = 256  # Python's bytes for each cached case
-_CONNECTIONS = 10  # botocore's pool
+CONNECTIONS = 10  # botocore's pool
 
 Arrays = dict[str, np.ndarray]
 Case = Arrays | np.ndarray  # with an entry, or a field, per input
@@ -53,8 +53,9 @@ class Decoder(ABC):
         return batch
 
 
-def stored_array(content: memoryview, shape: tuple[int, ...]) -> np.ndarray:
-    return np.frombuffer(content[-math.prod(shape) :], np.uint8).reshape(shape)  # past the .npy header
+def stored_array(content: memoryview, shape: tuple[int, ...], kind: type = np.uint8) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(kind).itemsize
+    return np.frombuffer(content[-size:], kind).reshape(shape)  # past the .npy header
 
 
 def check_shards(dataset: Dataset) -> None:
@@ -69,7 +70,7 @@ def check_shards(dataset: Dataset) -> None:
 
     paths = [path for split in SPLITS for path in dataset.shard_paths(split)]
     shards = [shard for split in SPLITS for shard in dataset.splits[split].shards]
-    with reporting_outages(dataset.root), ThreadPoolExecutor(_CONNECTIONS) as threads:
+    with reporting_outages(dataset.root), ThreadPoolExecutor(CONNECTIONS) as threads:
         if faults := "".join(dict.fromkeys(threads.map(fault, paths, shards))):
             raise UserError(f"{faults}Restore the shards or pack again.")
         if fingerprint_of(map(dataset.index, SPLITS)) != dataset.fingerprint:
@@ -77,6 +78,8 @@ def check_shards(dataset: Dataset) -> None:
 
 
 class SplitReader:
+    in_patches = False  # its cases differ in shape, and `stream` takes seeds that cut patches from them
+
     def __init__(self, dataset: Dataset, split: str, decoders: Sequence[Decoder] = ()) -> None:
         self.index, self._split, self.decoders = dataset.index(split), split, decoders
         self.dataset, self._paths = dataset, dataset.shard_paths(split)
@@ -92,7 +95,7 @@ class SplitReader:
         # Where a record is little more than its case, a view of it spares a copy.
         record_bytes = self.index["record"]["size"].max(initial=0)
         self._keeps_records = not slow and record_bytes < 1.1 * self._layout.itemsize
-        self._threads = ThreadPoolExecutor(_CONNECTIONS if slow else 1)
+        self._threads = ThreadPoolExecutor(CONNECTIONS if slow else 1)
         self._batches_ahead = 8 if slow else 2
 
     def __len__(self) -> int:
@@ -113,7 +116,9 @@ class SplitReader:
             for own, record in zip(spans, self._records(rows), strict=True):
                 yield [record[offset : offset + size] for offset, size in own]
 
-    def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Arrays]:
+    def stream(
+        self, batches: Iterable[np.ndarray], seeds: Iterable[np.ndarray] | None = None
+    ) -> Iterator[Arrays]:
         """`read` of each batch, in order, with the next few under way."""
         batches, reads = iter(batches), Reads()
         soon = deque(itertools.islice(batches, RUN))  # a lane takes as many steps to use up a run

@@ -25,6 +25,7 @@ class Subset:
         samples = samples if left_out is None else samples[~left_out[samples]]
         labels_from = np.random.default_rng([seed, 3]).permutation(samples) if shuffle_labels else samples
         times = np.array(repeats)[reader.index["label"][labels_from]] if repeats else 1
+        self.in_patches = reader.in_patches
         self._reader, self._samples = reader, samples.repeat(times)
         self._labels_from = labels_from.repeat(times) if shuffle_labels else None
         self.index, self.decoders, self.dataset = reader.index[self._samples], reader.decoders, reader.dataset
@@ -44,9 +45,11 @@ class Subset:
             (self._samples if self._labels_from is None else self._labels_from)[samples], *names
         )
 
-    def stream(self, batches: Iterable[np.ndarray]) -> Iterator[Arrays]:
+    def stream(
+        self, batches: Iterable[np.ndarray], seeds: Iterable[np.ndarray] | None = None
+    ) -> Iterator[Arrays]:
         if self._labels_from is None:
-            return self._reader.stream(self._samples[batch] for batch in batches)
+            return self._reader.stream((self._samples[batch] for batch in batches), seeds)
         own, others = (
             self._reader.stream(map(samples.__getitem__, copy))
             for samples, copy in zip((self._samples, self._labels_from), itertools.tee(batches), strict=True)

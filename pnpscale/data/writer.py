@@ -20,6 +20,7 @@ from pnpscale.data.dataset import (
     MASK_INDEX,
     ROW_INDEX,
     SPLITS,
+    VOLUME_INDEX,
     Dataset,
     Preprocessing,
     Shard,
@@ -39,13 +40,14 @@ _POWERS = (np.arange(256) / 255) ** np.array([[1], [2]])
 @dataclass(frozen=True)
 class Sample:
     key: str
-    image: np.ndarray | None  # uint8, height × width × channels
+    image: np.ndarray | None  # uint8 pixels or float16 voxels, with channels last
     label: int
     group: int
     mask: np.ndarray | None = None  # uint8 `Label` values, height × width
     row: Cells | None = None
     truth: bytes | None = None  # the mask at its file's size, as `compressed` gives it
     labels: Sequence[int] = ()  # for each of several questions, which are also the masks' first axis
+    places: tuple[Any, ...] = ()  # a volume's shape and points, as the index has them
 
 
 def write_dataset(
@@ -57,16 +59,18 @@ def write_dataset(
     encoding: RowEncoding | None = None,
     with_truth: bool = False,
     questions: Sequence[str] = (),
+    volumes: Preprocessing | None = None,
 ) -> Dataset:
     """Write shards and indexes. The folder is complete once the caller commits the result."""
     make_folder(root)
     statistics, written = PixelStatistics(), {}
-    layout = with_questions(ROW_INDEX if encoding else MASK_INDEX if with_truth else INDEX, len(questions))
+    of_masks = VOLUME_INDEX if volumes else MASK_INDEX
+    layout = with_questions(ROW_INDEX if encoding else of_masks if with_truth else INDEX, len(questions))
     for name in SPLITS:
         samples = iter(splits.get(name, ()))
-        counted = map(statistics.add, samples) if name == "train" else samples
+        counted = map(statistics.add, samples) if name == "train" and not volumes else samples
         written[name] = _write_split(root, name, counted, shard_bytes, layout)
-    preprocessing = dataclasses.replace(statistics.result(), rows=encoding)
+    preprocessing = volumes or dataclasses.replace(statistics.result(), rows=encoding)
     return dataclasses.replace(
         write_indexes(root, task, positive, preprocessing, written), questions=list(questions)
     )
@@ -105,7 +109,9 @@ def _write_split(
                     tar.write({"__key__": sample.key, **members})
                     size, spans = _spans(members)
                     each = [sample.labels] if sample.labels else []
-                    own.append((end, size, *spans[:2], sample.label, sample.group, *spans[2:], *each))
+                    own.append(
+                        (end, size, *spans[:2], sample.label, sample.group, *spans[2:], *sample.places, *each)
+                    )
                     if (end := end + size) >= shard_bytes:
                         break
             file.seek(0)

@@ -23,7 +23,7 @@ _CODECS = {
 
 
 def read_dicom(content: bytes) -> Picture:
-    file = _opened(content)
+    file = opened(content)
     check_extent(
         file.Rows * file.Columns, int(file.NumberOfFrames), file.SamplesPerPixel * -(-file.BitsAllocated // 8)
     )
@@ -36,7 +36,7 @@ def read_dicom(content: bytes) -> Picture:
     return from_array(stored, **facts, **_showing(file, stored))
 
 
-def _opened(content: bytes) -> pydicom.Dataset:
+def opened(content: bytes) -> pydicom.Dataset:
     """With the tags of an enhanced file where a plain one has them."""
     file = pydicom.dcmread(io.BytesIO(content), force=True)
     if "Rows" not in file:

@@ -20,7 +20,7 @@ from pnpscale.system.errors import UserError
 from pnpscale.system.storage import is_local, locate, read_bytes, read_chunks, real_path, reporting_outages
 
 MAX_FILE_BYTES = 300 * 2**20  # of an image
-# Volumes are listed too, so that they are refused by name and not passed over.
+# The last two are listed so that they are refused by name, and not passed over.
 VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mgz")
 IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm"),
@@ -111,6 +111,7 @@ def is_dicom(content: bytes) -> bool:
 
 def without_suffix(name: str) -> str:
     """Only an image's suffix goes: `TB.8` is a whole id."""
+    name = name[:-3] if name.lower().endswith(".nii.gz") else name
     return name.rpartition(".")[0] if name.lower().endswith(IMAGE_SUFFIXES) else name
 
 

@@ -27,18 +27,16 @@ class MaskEncoding:
     def load(self, contents: Iterable[bytes]) -> np.ndarray:
         """The union of an image's masks."""
 
-        def union(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-            return np.where(
-                (first == Label.P) | (second == Label.P), np.uint8(Label.P), np.maximum(first, second)
-            )
-
-        return functools.reduce(union, map(self._labels, contents))
+        return union(map(self._labels, contents))
 
     def _labels(self, content: bytes) -> np.ndarray:
         values, jpeg, _ = read_mask(content)
         if jpeg or (self.blurred and (self.threshold or is_soft(values, value_counts(values)))):
             gray = brightness(values)
             return (gray >= (self.threshold or max(gray.max() // 2, 1))).view(np.uint8)
+        return self.of_values(values)
+
+    def of_values(self, values: np.ndarray) -> np.ndarray:
         labels = np.full(values.shape, not self.positive, np.uint8) * (values != 0)
         for label, named in (
             (Label.P, self.positive),
@@ -48,6 +46,15 @@ class MaskEncoding:
             for value in named:
                 labels[values == value] = label
         return labels
+
+
+def union(masks: Iterable[np.ndarray]) -> np.ndarray:
+    def of_two(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return np.where(
+            (first == Label.P) | (second == Label.P), np.uint8(Label.P), np.maximum(first, second)
+        )
+
+    return functools.reduce(of_two, masks)
 
 
 def value_counts(values: np.ndarray) -> Counter[int]:

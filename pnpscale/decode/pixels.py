@@ -14,7 +14,7 @@ MAX_PIXELS, MAX_BYTES = 64_000_000, 2**28  # of one image, decoded
 TOO_LARGE = (
     f"it is past the limit of {MAX_PIXELS // 10**6} megapixels or {MAX_BYTES >> 20} MiB; cut it into tiles"
 )
-VOLUME = "it is a volume or a sequence, and only 2-D images are supported; export its slices"
+VOLUME = "it is a volume or a sequence; give its slices, or give volumes as NIfTI files or DICOM series"
 STRIP = 2**20  # values that are worked on at once
 Range = tuple[float, float]
 

@@ -57,6 +57,8 @@ class Bundle:
     @property
     def batch_size(self) -> int:
         cost, device = sum(each.cost for each in self.inputs) + 1, self.model.device
+        if self.inputs[0].any_shape:
+            return 1
         if device == CPU:
             return min(max(CPU_PIXELS // cost, 1), MOST_CASES)
         room = (

@@ -58,6 +58,8 @@ def export(config: ExportConfig) -> None:
 
 
 def _checked_graph(bundle: Bundle) -> tuple[bytes, float]:
+    if bundle.inputs[0].any_shape:
+        raise UserError("A graph has one shape, so export cannot take a model that segments volumes.")
     if bundle.description.architecture.parameters > MOST_PARAMETERS:
         raise UserError(f"export takes models of at most {MOST_PARAMETERS:,} parameters.")
     deployed, examples = Deployed(bundle).eval(), partial(_examples, bundle.description.preprocessing)

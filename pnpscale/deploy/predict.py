@@ -4,14 +4,14 @@ import csv
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import PurePosixPath
 
 from PIL import Image
 from upath import UPath
 
 from pnpscale.band.shift import LEAST_CASES
 from pnpscale.config.deploy import PredictConfig
-from pnpscale.decode.files import SourceFile, fold, list_files, outside
+from pnpscale.decode.files import SourceFile, fold, list_files, outside, without_suffix
+from pnpscale.decode.volumes import write_mask
 from pnpscale.deploy.predictor import Prediction, Predictor
 from pnpscale.evaluation.questions import band_lines
 from pnpscale.evaluation.wording import guarantee
@@ -96,17 +96,20 @@ def _writing_masks(
     answers: Iterable[Prediction], files: list[SourceFile], out: UPath, folders: dict[str, str]
 ) -> Iterator[Prediction]:
     """`a.jpg` gets `a.png`. Where `a.jpg` and `a.tif` would then collide, each keeps its whole name."""
-    paths = {file.name: PurePosixPath(file.name.lstrip("/")) for file in files}
-    uses = Counter(
-        name for path in paths.values() for name in {fold(str(path.with_suffix(""))), fold(str(path))}
-    )
+    paths = {file.name: file.name.lstrip("/") for file in files}
+    uses = Counter(name for path in paths.values() for name in {fold(without_suffix(path)), fold(path)})
     for answer in answers:
         path = paths[answer.source]
-        name = path if uses[fold(str(path.with_suffix("")))] > 1 else path.with_suffix("")
+        name = (path if uses[fold(without_suffix(path))] > 1 else without_suffix(path)) + (
+            ".png" if answer.affine is None else ".nii.gz"
+        )
         for folder, field in folders.items():
             if (mask := getattr(answer, field)) is not None:
-                (target := out / folder / folder_name(answer.question or "") / f"{name}.png").parent.mkdir(
+                (target := out / folder / folder_name(answer.question or "") / name).parent.mkdir(
                     parents=True, exist_ok=True
                 )
-                Image.fromarray(mask).save(target.path, "PNG", compress_level=1)
+                if answer.affine is None:
+                    Image.fromarray(mask).save(target.path, "PNG", compress_level=1)
+                else:
+                    write_mask(target.path, mask, answer.affine)
         yield answer

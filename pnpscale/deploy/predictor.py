@@ -41,6 +41,7 @@ class Prediction:
     band_mask: np.ndarray | None = None  # 0 for not-P, 128 for undecided and 255 for P
     probabilities: np.ndarray | None = None  # of each pixel
     question: str | None = None  # if the model has several
+    affine: np.ndarray | None = None  # of a volume: from a mask's indices and a 1 to mm, as DICOM counts them
 
 
 class Scored(NamedTuple):
@@ -54,6 +55,7 @@ class Scored(NamedTuple):
     unfamiliar: bool = False
     shape: tuple[int, ...] = ()  # of the original image
     cut: bool = False
+    affine: np.ndarray | None = None
 
 
 class Asked(NamedTuple):
@@ -140,6 +142,8 @@ class Predictor:
             return str(error)
 
     def _stacked(self, cases: list[Arrays]) -> Arrays:
+        if self._inputs[0].any_shape:
+            return {"images": np.stack([case["images"] for case in cases])}
         arrays = {name: np.zeros((len(cases), *shape), kind) for name, kind, shape in self._inputs.layout}
         for name, array in arrays.items():
             for at, case in enumerate(cases):
@@ -158,7 +162,17 @@ class Predictor:
             logits, unfamiliar = next(outputs)
             spool.write(logits.tobytes())
             shape, cut = tuple(map(int, loaded.get("shape", ()))), bool(loaded.get("cut"))
-            yield Scored(case.source, case.full_name, case.id, "", logits.shape[1:], unfamiliar, shape, cut)
+            yield Scored(
+                case.source,
+                case.full_name,
+                case.id,
+                "",
+                logits.shape[1:],
+                unfamiliar,
+                shape,
+                cut,
+                loaded.get("affine"),
+            )
 
     def _answer(self, case: Scored, asked: Asked, readable: int, spool: IO[bytes]) -> Prediction:
         if case.fault:
@@ -169,6 +183,7 @@ class Predictor:
         band = dataclasses.replace(asked.band, lower=0, upper=1) if case.unfamiliar else asked.band
         logits = np.ndarray(case.axes, np.float32, spool.read(4 * math.prod(case.axes)))
         logit, more = self.task.answer(logits, case.shape, band, self._device)
+        more = self._inputs[0].as_given(more, case.affine)
         probability = 1 / (1 + math.exp(min(-logit, 700)))
         decision = band.decision(probability)
         why = reason(decision, asked.plain.decision(probability), case.unfamiliar)

@@ -80,13 +80,13 @@ class HeldOut:
         return cast(Answering, self.task)
 
     def score(self, model: Operator, final: bool = False, joint: bool = False) -> Scores:
-        """`final` scores are fit for a band, and take masks at their files' size."""
+        """`final` scores are fit for a band: they take masks whole, and at their files' size."""
         if self.task.questions > 1 and self._question is None:
             return Scores.mean([each.score(model) for each in self.by_question()])
         everything = np.arange(len(self))
         outputs: Answers = (
             (places, own.logits[:, 0], labels)
-            for places, own, labels in self.outputs(model, everything, traits=False)
+            for places, own, labels in self.outputs(model, everything, traits=False, patches=not final)
         )
         return self.answering.scores(
             self._as_written(outputs, everything) if final else outputs,
@@ -150,7 +150,7 @@ class HeldOut:
         return views[places.argsort()], self.labels[samples], self.groups[samples]
 
     def traits(self, model: Operator, most: int) -> Tensor:
-        return self.collect(model, self.spaced(most), "traits")[0]
+        return self.collect(model, self.spaced(min(most, self.inputs[0].most_traits)), "traits")[0]
 
     def collect(
         self,
@@ -185,7 +185,9 @@ class HeldOut:
 
         def batches() -> Iterator[Batch]:
             samples = self.spaced(-(-most // scorer.passes))
-            for _, batch in self._batches(model, samples, utility_bytes(model.architecture, model.recompute)):
+            for _, batch in self._batches(
+                model, samples, utility_bytes(model.architecture, model.recompute), True
+            ):
                 if foreground:
                     with torch.no_grad():
                         below, above = foreground.sides(scorer(batch, False).logits[:, 0])
@@ -200,20 +202,22 @@ class HeldOut:
         own = {}
         for places, batch in self._batches(model, samples):
             with torch.no_grad():
-                batch["probabilities"] = (
-                    self.task.scorer(model, self.inputs)(batch)
-                    .logits[:, self._question or 0]
-                    .double()
-                    .sigmoid()
-                )
+                batch["logits"] = self.task.scorer(model, self.inputs)(batch).logits[:, self._question or 0]
             batch["labels"] = self._asked(batch["labels"])
             for at, number in enumerate(samples[places].tolist()):
-                own[number] = {name: tensor[at].cpu().numpy() for name, tensor in batch.items()}
+                case = self.inputs[0].excerpt({name: tensor[at] for name, tensor in batch.items()})
+                case["probabilities"] = case.pop("logits").double().sigmoid()
+                own[number] = {name: tensor.cpu().numpy() for name, tensor in case.items()}
         return {number: arrays for part in ranks.gather(own) for number, arrays in part.items()}
 
     @torch.no_grad()
     def outputs(
-        self, model: Operator, samples: np.ndarray, change: Change | None = None, traits: bool = True
+        self,
+        model: Operator,
+        samples: np.ndarray,
+        change: Change | None = None,
+        traits: bool = True,
+        patches: bool = False,
     ) -> Iterator[tuple[np.ndarray, Outputs, Tensor]]:
         """This rank's places in `samples`, with their outputs and labels."""
         if self._question is not None and not self.task.pixels:  # masks are too large to keep
@@ -226,7 +230,7 @@ class HeldOut:
             )
             return
         scorer = self.task.scorer(model, self.inputs)
-        for places, batch in self._batches(model, samples):
+        for places, batch in self._batches(model, samples, patches=patches):
             if change and len(places):  # what is cached for these cases no longer holds
                 batch = change({name: batch[name] for name in batch if name != "cases"}, samples[places])
             outputs = scorer(batch, traits)
@@ -259,7 +263,7 @@ class HeldOut:
                 yield places[part], own, truth
 
     def _batches(
-        self, model: Operator, samples: np.ndarray, sample_bytes: int = 0
+        self, model: Operator, samples: np.ndarray, sample_bytes: int = 0, patches: bool = False
     ) -> Iterator[tuple[np.ndarray, Batch]]:
         """`samples` ascend, and count through the splits. `sample_bytes` are for more than scoring."""
         architecture, at_once = model.architecture, self._batch_size
@@ -276,6 +280,7 @@ class HeldOut:
                 rank=ranks.rank(),
                 ranks=ranks.count(),
                 device=model.device,
+                patches=patches,
             ):
                 if self.folds is not None:
                     batch["folds"] = torch.from_numpy(
@@ -288,7 +293,7 @@ class HeldOut:
 def _counts(band: Band, logits: Tensor, labels: Tensor) -> Tensor:
     below, above = band.sides(logits)
     classes = [labels == label for label in (Label.NOT_P, Label.P, Label.AMBIGUOUS)]
-    counts = [(own & kind).sum(1) for own in classes for kind in (below, above, own, logits >= 0)]
+    counts = [(own & kind).count_nonzero(1) for own in classes for kind in (below, above, own, logits >= 0)]
     return torch.stack(counts, 1).unflatten(1, (len(classes), -1))
 
 

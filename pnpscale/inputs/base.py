@@ -38,6 +38,8 @@ class Input(Decoder):
     cost: int  # of one case in a batch, in pixels
     loads_in_threads = False  # since that releases the GIL
     most_changed = 10**9  # cases on which a report can afford to try a change
+    most_traits = 10**9  # cases whose traits are worth taking
+    any_shape = False  # its cases differ in shape, and so pass one at a time
     module: nn.Module | None = None  # a frozen network that it runs, which is saved with the model
     trait_names: list[str]  # of its ranged traits
     other_traits: str  # what the rest is called
@@ -68,7 +70,7 @@ class Input(Decoder):
 
     @abstractmethod
     def load(self, case: Case) -> Arrays:
-        """As `decode` does for a packed case. It may add a `shape`, a `length`, and whether it was `cut`."""
+        """As `decode` does for a packed case. It may add a `shape`, an `affine`, a `length` and `cut`."""
 
     @abstractmethod
     def augmented(
@@ -107,6 +109,14 @@ class Input(Decoder):
     def changes(self) -> dict[str, Change]:
         """What a report tries on the cases."""
         return {}
+
+    def as_given(self, fields: dict[str, Any], affine: np.ndarray | None) -> dict[str, Any]:
+        """A prediction's masks, in the geometry of the case's file."""
+        return fields
+
+    def excerpt(self, case: Batch) -> Batch:
+        """The part of a case that a report shows."""
+        return case
 
     @abstractmethod
     def shown(self, case: Arrays) -> dict[str, str]:

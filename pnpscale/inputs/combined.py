@@ -15,17 +15,15 @@ from pnpscale.inputs.base import Change, Input
 from pnpscale.inputs.encoded import EncodedImages, FeatureTokenizer
 from pnpscale.inputs.images import Images, ImageTokenizer
 from pnpscale.inputs.rows import Rows, RowTokenizer
+from pnpscale.inputs.volumes import Volumes, VolumeTokenizer
 from pnpscale.model.architecture import Backbone, Tokenizer
 
 
 class Inputs(list[Input]):
     def __init__(self, preprocessing: Preprocessing) -> None:
         self.preprocessing = preprocessing
-        self += (
-            [(EncodedImages if preprocessing.encoder else Images)(preprocessing)]
-            if preprocessing.channels
-            else []
-        )
+        images = Volumes if preprocessing.volume else EncodedImages if preprocessing.encoder else Images
+        self += [images(preprocessing)] if preprocessing.channels else []
         self += [Rows(preprocessing.rows)] if preprocessing.rows else []
         self.layout = [array for each in self for array in each.layout]
         self.modalities = [name for each in self for name in each.modalities]
@@ -103,8 +101,6 @@ def tokenizers_from_json(saved: dict[str, Any]) -> dict[str, Tokenizer]:
     if (images := kinds.get("images")) and (network := images["backbone"]):
         grids = {"grids": [[side] * 2 for side in network.pop("sides")]} if "sides" in network else {}
         images["backbone"] = Backbone(**network | grids)
-    types = {
-        "images": FeatureTokenizer if images and "grid" in images else ImageTokenizer,
-        "rows": RowTokenizer,
-    }
+    plain = VolumeTokenizer if images and len(images["shape"]) == 3 else ImageTokenizer
+    types = {"images": FeatureTokenizer if images and "grid" in images else plain, "rows": RowTokenizer}
     return {kind: types[kind](**own) for kind, own in kinds.items() if own}

@@ -55,6 +55,8 @@ class Images(Input):
     def for_model(
         self, own: Preprocessing, origin: Preprocessing | None, tokenizer: Tokenizer
     ) -> Preprocessing:
+        if origin and origin.channels and len(origin.shape) != len(own.shape):
+            raise UserError("init= cannot lead from images to volumes, nor the other way.")
         if origin and origin.channels not in (0, own.channels):
             raise UserError(
                 f"{own.channels}-channel data does not fit init. Pack it with channels={origin.channels}."
@@ -165,7 +167,7 @@ class ImageTokenizer(Tokenizer):
         layers, before, token = {}, self.channels, model.token_width
         for stage, (grid, width) in enumerate([] if self.backbone else self.maps(model)):
             down = layers[f"down{stage}"] = Layer(
-                "tokenizer", before, width, width // 2, math.prod(grid), kernel=3, stride=2
+                "tokenizer", before, width, width // 2, math.prod(grid), kernel=3, stride=2, axes=len(grid)
             )
             layers[f"refine{stage}"] = dataclasses.replace(
                 down, inputs=width, stride=1, residual=True, follows=f"down{stage}"

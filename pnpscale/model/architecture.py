@@ -28,11 +28,12 @@ class Layer:
     stride: int = 1
     residual: bool = False  # only a residual layer may have no groups
     follows: str = ""  # for a residual layer: the layer that must be present before this one is started
+    axes: int = 2  # of a convolution
 
     @property
     def group_weights(self) -> int:
         """The entries of one group's two matrices."""
-        expanded = 3 if self.kind == "attention" else max(self.kernel, 1) ** 2
+        expanded = 3 if self.kind == "attention" else max(self.kernel, 1) ** self.axes
         return self.group_size * (expanded * self.inputs + self.outputs)
 
     @property
@@ -126,6 +127,9 @@ class Tokenizer(ABC):
         """The default learning rate and length, given the task's `usual` ones."""
         return usual
 
+    def batch_size(self, usual: int) -> int:
+        return usual
+
     @property
     def learns_convolutions(self) -> bool:
         return False
@@ -212,7 +216,14 @@ class Architecture:
         """Forward and backward cost of one sample, as FlopCounterMode counts it."""
         flops = sum(cost * (1 if name in self.frozen else 3) for name, cost in self._part_flops.items())
         if (stem := self.layers.get("down0")) and "down0" not in self.frozen:  # images need no gradient
-            flops -= 2 * stem.positions * stem.kernel**2 * stem.inputs * stem.group_size * self.count("down0")
+            flops -= (
+                2
+                * stem.positions
+                * stem.kernel**stem.axes
+                * stem.inputs
+                * stem.group_size
+                * self.count("down0")
+            )
         return flops
 
     @property

@@ -72,7 +72,7 @@ def saved_values(architecture: Architecture, recompute: bool = False) -> int:
     """How many numbers the backward pass keeps per sample."""
     layers, each = architecture.layers, _saved_by_layer(architecture)
     inputs = (
-        layers[name].positions * layers[name].stride ** 2 * layers[name].inputs
+        layers[name].positions * layers[name].stride ** layers[name].axes * layers[name].inputs
         for name in architecture.groups
     )
     own = sum(inputs) + max(each) if recompute else sum(each)
@@ -94,5 +94,5 @@ def _saved(layer: Layer, groups: int) -> int:
     if layer.kind == "attention":  # query, key, value and result, and each head's map
         return layer.positions * (2 * layer.inputs + 5 * hidden + groups * layer.positions)
     if layer.kernel:  # before the norm, before the activation, and after it
-        return layer.positions * (layer.stride**2 * layer.inputs + 3 * hidden)
+        return layer.positions * (layer.stride**layer.axes * layer.inputs + 3 * hidden)
     return layer.positions * (2 * layer.inputs + 3 * hidden)

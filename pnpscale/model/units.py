@@ -82,13 +82,13 @@ class ConvolutionUnit(GatedUnit):
         self.scale = nn.Parameter(torch.empty(groups * layer.group_size))
 
     def weight_shape(self, hidden: int) -> tuple[int, ...]:
-        return hidden, self.layer.kernel, self.layer.kernel, self.layer.inputs
+        return hidden, *[self.layer.kernel] * self.layer.axes, self.layer.inputs
 
     def expand(self, x: Tensor, present: Present) -> Tensor:
-        image, kernel = x.permute(0, 3, 1, 2), self.weight.permute(0, 3, 1, 2)
-        return functional.conv2d(image, kernel, None, self.layer.stride, self.layer.kernel // 2).permute(
-            0, 2, 3, 1
-        )
+        layer, convolution = self.layer, functional.conv2d if self.layer.axes == 2 else functional.conv3d
+        return convolution(
+            x.movedim(-1, 1), self.weight.movedim(-1, 1), None, layer.stride, layer.kernel // 2
+        ).movedim(1, -1)
 
     def activate(self, expanded: Tensor) -> Tensor:
         # Within one group of one sample, so neither an edit nor the number of workers changes the result.
@@ -101,16 +101,16 @@ class ConvolutionUnit(GatedUnit):
     def _by_kernel(self, x: Tensor) -> Tensor:
         # In bf16, the CPU's kernel is five times slower on groups that do not fill its registers.
         dtype = torch.float32 if x.is_cpu and self.layer.group_size % 16 else x.dtype
-        image, scale, bias = x.permute(0, 3, 1, 2).to(dtype), self.scale.to(dtype), self.bias.to(dtype)
-        return functional.group_norm(image, self.groups, scale, bias).to(x.dtype).permute(0, 2, 3, 1)
+        image, scale, bias = x.movedim(-1, 1).to(dtype), self.scale.to(dtype), self.bias.to(dtype)
+        return functional.group_norm(image, self.groups, scale, bias).to(x.dtype).movedim(1, -1)
 
     def _by_moments(self, x: Tensor) -> Tensor:
         """The same, as sums that a compiler can take along the channels, which lie side by side."""
-        x, groups = x.float(), (len(x), self.groups, -1)
-        mean, square = (each.mean((1, 2)).view(groups).mean(2, True) for each in (x, x * x))
+        x, groups, ones = x.float(), (len(x), self.groups, -1), [1] * self.layer.axes
+        mean, square = (each.flatten(1, -2).mean(1).view(groups).mean(2, True) for each in (x, x * x))
         slope = ((square - mean * mean).clamp_min(0) + self.epsilon).rsqrt() * self.scale.view(groups[1:])
         offset = self.bias.view(groups[1:]) - mean * slope
-        return x * slope.view(len(x), 1, 1, -1) + offset.view(len(x), 1, 1, -1)
+        return x * slope.view(len(x), *ones, -1) + offset.view(len(x), *ones, -1)
 
 
 class AttentionUnit(GatedUnit):

@@ -77,7 +77,9 @@ def audit_page(
         sets=sets,
         conflicts=conflicts,
         kept=kept,
-        picture=lambda item: _picture(item, scan, dataset.preprocessing.channels),
+        picture=lambda item: _picture(
+            item, scan, 1 if dataset.preprocessing.volume else dataset.preprocessing.channels
+        ),
         most={
             "per_class": _PER_CLASS,
             "classes": _CLASSES,

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,6 +36,16 @@ def summarise(content: bytes) -> MaskSummary:
     counts = Counter[int]() if jpeg else value_counts(values)
     soft = jpeg or is_soft(values, counts)
     return MaskSummary(values.shape, Counter() if soft else counts, jpeg, soft, orientation)
+
+
+def decide_encodings(
+    masks: Sequence[MaskSummary], config: PackConfig, findings: Findings
+) -> list[MaskEncoding]:
+    """One for each question."""
+    if config.questions and config.positive:
+        raise UserError("With task=segment, questions= names the masks' values, in place of positive=.")
+    asked = [replace(config, positive=[name]) for name in config.questions] or [config]
+    return [decide_encoding(masks, own, findings) for own in asked]
 
 
 def decide_encoding(masks: Sequence[MaskSummary], config: PackConfig, findings: Findings) -> MaskEncoding:

@@ -16,11 +16,12 @@ from pnpscale.decode.images import with_channels
 from pnpscale.decode.labels import LABEL_NAMES, Label
 from pnpscale.decode.masks import MaskEncoding
 from pnpscale.decode.pixels import Scale
+from pnpscale.decode.volume_files import is_volume
 from pnpscale.packing.audit import audit_page
 from pnpscale.packing.column_kinds import column_aucs
 from pnpscale.packing.duplicates import mark_duplicates, report_duplicates
 from pnpscale.packing.items import Findings, Item
-from pnpscale.packing.mask_plan import decide_encoding, decide_turning
+from pnpscale.packing.mask_plan import decide_encodings, decide_turning
 from pnpscale.packing.patients import guess_patients
 from pnpscale.packing.publishing import earlier_pack, publish, staging
 from pnpscale.packing.questions import check_names, settle
@@ -34,6 +35,7 @@ from pnpscale.packing.sources.outlines import DrawnMask
 from pnpscale.packing.sources.rows import Schema, case_tables, find_rows, fit_encoding, mark_repeats
 from pnpscale.packing.sources.webdataset import index_split
 from pnpscale.packing.splits import leave_out_leaks, make_splits
+from pnpscale.packing.volumes import PackedVolumes
 from pnpscale.system.errors import UserError
 from pnpscale.system.outputs import claimed
 from pnpscale.system.storage import locate, reporting_outages, write_csv, write_whole
@@ -60,7 +62,13 @@ def pack(config: PackConfig) -> Dataset:
             found, schema = find_items(files, config, findings), Schema({}, None)
         if config.questions and (found[0].record or not (found[0].labels or found[0].masks)):
             raise UserError("questions= takes labelled images, masks or rows, and no WebDataset shards.")
-        found, scale, masks = _read(found, config, scan, findings)
+        volumes, scale, masks = None, None, None
+        if sum(is_volume(item.image) for item in found) > len(found) / 2:
+            volumes = PackedVolumes(found, config, scan, findings)
+            found = volumes.items
+        else:
+            found, scale, masks = _read(found, config, scan, findings)
+        _find_repeats(found, config, scan, findings)
         items = leave_out_leaks(found, findings)
         sources = source_keys(items, {item: facts.digest for item, facts in scan.facts.items()})
         make_splits(items, config, findings, earlier_splits(earlier, sources) if earlier else None)
@@ -77,7 +85,7 @@ def pack(config: PackConfig) -> Dataset:
             if items[0].record:
                 dataset, keys = _index(folder, items, scan, channels, config, masks)
             else:
-                dataset, keys = _write(folder, items, scan, channels, config, encoding)
+                dataset, keys = _write(folder, items, scan, channels, config, encoding, volumes)
             for name in SPLITS:
                 own = np.array([sources[item] for item in keys if item.split == name], "<u8")
                 write_whole(folder / f"{name}.keys.npy", npy_bytes(own))
@@ -126,13 +134,17 @@ def _read(
         masks = (
             _load_masks(found, shape, config, mapper, scan, findings) if config.task == "segment" else None
         )
+    return found, scale, masks
+
+
+def _find_repeats(found: list[Item], config: PackConfig, scan: Scan, findings: Findings) -> None:
+    pictured = [item for item in found if item.image is not None]
     if pictured:
         mark_duplicates(pictured, scan)
     if not config.group and not any(item.patient for item in found):
         guess_patients(pictured, [scan.facts[item].patient for item in pictured], findings)
     mark_repeats([item for item in found if item.image is None], len(pictured))
     report_duplicates(found, findings)
-    return found, scale, masks
 
 
 def _match_masks(items: list[Item], scan: Scan, config: PackConfig, findings: Findings) -> None:
@@ -157,16 +169,14 @@ def _match_masks(items: list[Item], scan: Scan, config: PackConfig, findings: Fi
 def _load_masks(
     items: list[Item], shape: list[int], config: PackConfig, mapper: Mapper, scan: Scan, findings: Findings
 ) -> MaskEncoding:
-    if config.questions and (config.positive or isinstance(items[0].masks[0], DrawnMask)):
-        raise UserError(
-            "With task=segment, questions= names the values in mask files, in place of positive=."
+    if not isinstance(items[0].masks[0], DrawnMask):
+        encodings = decide_encodings(
+            [mask for item in items for mask in scan.facts[item].masks], config, findings
         )
-    if isinstance(items[0].masks[0], DrawnMask):
-        encodings = [MaskEncoding([Label.P], [Label.AMBIGUOUS], [Label.IGNORE], blurred=False)]
+    elif config.questions:
+        raise UserError("With task=segment, questions= takes mask files, and no outlines.")
     else:
-        summaries = [mask for item in items for mask in scan.facts[item].masks]
-        asked = [dataclasses.replace(config, positive=[name]) for name in config.questions] or [config]
-        encodings = [decide_encoding(summaries, own, findings) for own in asked]
+        encodings = [MaskEncoding([Label.P], [Label.AMBIGUOUS], [Label.IGNORE], blurred=False)]
     if several := sum(len(item.masks) > 1 for item in items):
         findings.note(f"{several} images have several masks; each gets their union.")
     masks, foreground = mapper(partial(load_mask, encodings, shape), items, "Reading masks"), 0.0
@@ -217,9 +227,15 @@ def _write(
     channels: int,
     config: PackConfig,
     encoding: RowEncoding | None,
+    volumes: PackedVolumes | None,
 ) -> tuple[Dataset, dict[Item, str]]:
     keys = _keys([items[place] for place in np.random.default_rng(config.seed).permutation(len(items))])
-    splits = {split: _samples(keys, split, scan, channels, bool(encoding)) for split in SPLITS}
+    splits = {
+        split: volumes.samples(keys, split)
+        if volumes
+        else _samples(keys, split, scan, channels, bool(encoding))
+        for split in SPLITS
+    }
     questions = config.questions if len(config.questions) > 1 else []
     positive = config.positive or ([] if questions else config.questions)
     dataset = write_dataset(
@@ -230,6 +246,7 @@ def _write(
         encoding=encoding,
         with_truth=config.task == "segment",
         questions=questions,
+        volumes=volumes.preprocessing if volumes else None,
     )
     return dataset, keys
 

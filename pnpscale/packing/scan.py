@@ -39,7 +39,7 @@ Mapper = Callable[[Callable[[Item], Any], Sequence[Item], str], Iterator[Any]]
 
 @dataclass(frozen=True)
 class Facts:
-    shape: tuple[int, int]  # of the upright original
+    shape: tuple[int, ...]  # of the upright original
     orientation: int
     coloured: bool
     digest: bytes  # of the original's pixels
@@ -103,7 +103,7 @@ def load_mask(encodings: list[MaskEncoding], shape: list[int], item: Item) -> tu
 
 
 @contextmanager
-def parallel(items: list[Item], workers: int | None) -> Iterator[Mapper]:
+def parallel(items: list[Item], workers: int | None, chunk: int = _CHUNK) -> Iterator[Mapper]:
     """A `map` over items that keeps their order, shows progress, and runs only a little ahead."""
     workers = workers or usable_cores()
     sizes = (item.image.size for item in items if item.image is not None)
@@ -114,10 +114,10 @@ def parallel(items: list[Item], workers: int | None) -> Iterator[Mapper]:
 
     def results(function: Callable[[Item], Any], items: Sequence[Item]) -> Iterator[Any]:
         pending: deque[Future[list[Any]]] = deque()
-        step = max(1, min(_CHUNK, len(items) // (4 * workers)))
+        step = max(1, min(chunk, len(items) // (4 * workers)))
         for start in range(0, len(items), step):
             pending.append(pool.submit(_map_chunk, function, items[start : start + step]))
-            if len(pending) > 4 * workers:
+            if len(pending) > (4 * workers if chunk > 1 else workers):
                 yield from pending.popleft().result()
         while pending:
             yield from pending.popleft().result()

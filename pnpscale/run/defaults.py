@@ -32,9 +32,11 @@ def fill_defaults(config: TrainConfig, dataset: Dataset, earlier: dict[str, Any]
     own_data = bool(config.data.path) and task.labelled and not config.init
     if not config.model.backbone:
         at_hand = config.model.backbone_file or config.run.dry  # a dry run needs no weights
-        wanted = own_data and dataset.preprocessing.channels and (at_hand or _downloaded())
+        wanted = (
+            own_data and dataset.preprocessing.channels and len(shape) == 2 and (at_hand or _downloaded())
+        )
         config.model.backbone = FROZEN + BACKBONE if wanted else "none"
-    if not config.data.crop and task.pixels and math.prod(shape) > LARGEST_WHOLE**2:
+    if not config.data.crop and task.pixels and len(shape) == 2 and math.prod(shape) > LARGEST_WHOLE**2:
         config.data.crop = min(CROP, *shape)
     config.folds = config.folds or (FOLDS if own_data and _lacks_cases(config, dataset, task) else 1)
 

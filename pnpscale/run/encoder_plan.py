@@ -27,10 +27,10 @@ def encoder_plan(config: TrainConfig, dataset: Dataset, origin: Description | No
     if origin:
         return (
             origin.preprocessing.encoder and origin.preprocessing.encoder | {"dense": dense}
-            if own.channels
+            if own.channels and not own.volume
             else None
         )
-    if not (name.startswith(FROZEN) and own.channels):
+    if not (name.startswith(FROZEN) and own.channels) or own.volume:
         return None
     shape = [config.data.crop] * 2 if config.data.crop else own.shape
     affordable = TOKENS_OF_A_SET // sum(split.samples for split in dataset.splits.values())

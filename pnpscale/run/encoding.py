@@ -88,7 +88,8 @@ class Encoding:
             return False
         if budget and budget < EncoderPlan(**plan).flops:
             return True
-        return not (budget or config.sen.keep or config.init or config.sen.rule == "none")
+        declined = budget or config.sen.keep or config.sen.rule == "none"
+        return not (declined or config.init or self.model.task.pixels)
 
     def _cut(self) -> EncoderCut:
         return EncoderCut(self.model, Encoder(self._plan, self._given() | {"statistics": UNSCALED}))

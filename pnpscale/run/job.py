@@ -142,7 +142,7 @@ class Job:
     def memory(self, model: Architecture, workers: int, value_bytes: int) -> dict[str, float]:
         """The estimate for one worker, in bytes by use."""
         config, views = self.config, math.ceil(self.task.views[0] * self.samples_at_once(workers))
-        stored = self.dataset.preprocessing.shape
+        stored = self.start.inputs.preprocessing.shape
         return memory_per_rank(
             model, config.zero.stage, workers, views, value_bytes, config.train.recompute, stored
         )

@@ -43,7 +43,7 @@ def recipe_for(config: TrainConfig, dataset: Dataset, model: Architecture) -> Re
     counts = dataset.splits["train"].labels
     labelled = sum(counts[: Label.IGNORE]) * config.data.label_fraction
     samples = (labelled if task.labelled else sum(counts)) * config.data.train_fraction
-    usual = task.batch_size
+    usual = tokenizers[0].batch_size(task.batch_size)
     # It does not follow the workers, or their number could not change on a resume.
     doublings = int(math.log2(max(min(wider**1.5, samples / LEAST_BATCHES / usual), 1)))
     batch_size = given.batch_size or max(usual * 2**doublings, config.workers * given.accumulation)

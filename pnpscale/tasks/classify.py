@@ -39,6 +39,10 @@ class Classify(Answering):
 
     def check(self, config: TrainConfig, dataset: Dataset) -> None:
         super().check(config, dataset)
+        if (plan := dataset.preprocessing.volume) and plan.spacing:
+            raise UserError(
+                "These volumes were packed to segment. To classify them, pack with task=classify."
+            )
         if config.data.crop:
             raise UserError("data.crop is for segmentation.")
 

@@ -26,9 +26,9 @@ def score_pixels(
     sizes = torch.zeros(len(labels), len(CLASSES), dtype=torch.int64)
     quantiles = torch.zeros(*sizes.shape, (len(ERROR_SHARES) - 1) * with_bins, dtype=torch.int32)
     for numbers, logits, masks in outputs:
-        logits, masks = logits[: len(numbers)], masks[: len(numbers)]
+        logits, masks = logits[: len(numbers)].flatten(1), masks[: len(numbers)].flatten(1)
         truth, found = masks == Label.P, (logits >= 0) & (masks <= Label.P)
-        overlap, union = (truth & found).sum((1, 2)), (truth | found).sum((1, 2))
+        overlap, union = (truth & found).count_nonzero(1), (truth | found).count_nonzero(1)
         dice, iou = (2 * overlap / (union + overlap)).nan_to_num(1), (overlap / union).nan_to_num(1)
         sums += torch.stack([mask_losses(logits, masks), dice, iou]).double().sum(1).cpu()
         if with_bins:

@@ -62,6 +62,8 @@ class Pretrain(Task):
 
     def check(self, config: TrainConfig, dataset: Dataset) -> None:
         ssl = cast(PretrainConfig, config).ssl
+        if dataset.preprocessing.volume:
+            raise UserError("pretrain takes images and rows, and no volumes.")
         if config.data.crop:
             raise UserError("data.crop is for segmentation.")
         if config.sen.utility == "semantic":

@@ -2,14 +2,17 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from pnpscale.data.batches import Batch
 from pnpscale.inputs.combined import Inputs
 from pnpscale.model.architecture import Shape
 from pnpscale.model.operator import Operator, Outputs
+from pnpscale.system import ranks
 
 OVERLAP = 0.25
 
@@ -42,8 +45,7 @@ class TiledScorer(Scorer):
 
     def __init__(self, model: Operator, inputs: Inputs, tile: Shape) -> None:
         super().__init__(model, inputs)
-        self._tile, self._shape = tile, inputs.preprocessing.shape
-        self._windows = list(itertools.product(*map(_spans, self._shape, tile)))
+        self._tile = tile
 
     def __call__(self, batch: Batch, with_traits: bool = True) -> Outputs:
         # A tile knows least at its edges, so it counts least there.
@@ -51,30 +53,50 @@ class TiledScorer(Scorer):
         weight = torch.stack(
             torch.meshgrid(*(ramp.minimum(ramp.flip(0)) for ramp in ramps), indexing="ij")
         ).prod(0)
-        logits, weights, each = None, weight.new_zeros(self._shape), []
-        for window, piece in zip(self._windows, self.pieces(batch), strict=True):
+        batch, inside = self._padded(batch)
+        shape = batch["images"].shape[1:-1]
+        logits, weights, each = None, weight.new_zeros(shape), []
+        windows = self._windows(shape)
+        spare = max(ranks.gather(len(windows))) - len(windows)
+        for window, piece in zip(windows, self.pieces(batch), strict=True):
             own, *others = self.model(piece, with_traits)
-            logits = weight.new_zeros(*own.shape[:2], *self._shape) if logits is None else logits
+            logits = weight.new_zeros(*own.shape[:2], *shape) if logits is None else logits
             logits[:, :, *window] += own * weight
             weights[window] += weight
             each.append(others)
+        for _ in range(spare):  # all ranks must make as many passes, since ZeRO-3 gathers weights in each
+            self.model(piece, with_traits)
         assert logits is not None
         features, traits, peaks = (torch.stack(kind).float() for kind in zip(*each, strict=True))
-        return Outputs(logits / weights, features.mean(0), traits.mean(0), peaks.amax(0))
+        return Outputs(logits.div_(weights)[:, :, *inside], features.mean(0), traits.mean(0), peaks.amax(0))
+
+    def _padded(self, batch: Batch) -> tuple[Batch, list[slice]]:
+        """A volume may be smaller than a tile. Also returns where it lies."""
+        shape = batch["images"].shape[1:-1]
+        lacking = [max(tile - side, 0) for tile, side in zip(self._tile, shape, strict=True)]
+        inside = [slice(each // 2, each // 2 + side) for each, side in zip(lacking, shape, strict=True)]
+        padding = [end for each in reversed(lacking) for end in (each // 2, each - each // 2)]
+        return {"images": functional.pad(batch["images"], [0, 0, *padding])} if any(
+            lacking
+        ) else batch, inside
+
+    def _windows(self, shape: Sequence[int]) -> list[tuple[slice, ...]]:
+        return list(itertools.product(*map(_spans, shape, self._tile)))
 
     def _cut(self, batch: Batch) -> list[Batch]:
-        axes: dict[str, list[slice]] = {
-            "images": [slice(None)],
-            "labels": [],
-        }  # that follow those of the image
+        # Images have channels last, and labels may have questions second.
+        counts = {"images": 1} | (
+            {"labels": batch["labels"].ndim - len(self._tile)} if "labels" in batch else {}
+        )
+        axes = {name: [slice(None)] * count for name, count in counts.items()}
         return [
-            batch | {name: batch[name][..., *window, *after] for name, after in axes.items() if name in batch}
-            for window in self._windows
+            batch | {name: batch[name][*before, *window] for name, before in axes.items()}
+            for window in self._windows(batch["images"].shape[1:-1])
         ]
 
     @property
     def passes(self) -> int:
-        return len(self._windows)
+        return len(self._windows(self._inputs.preprocessing.shape))
 
 
 def _spans(size: int, tile: int) -> list[slice]:

@@ -17,6 +17,7 @@ from pnpscale.config.band import EPSILON, LIMITS, BandConfig
 from pnpscale.config.train import TrainConfig
 from pnpscale.data.batches import Batch, Draws
 from pnpscale.data.dataset import Dataset
+from pnpscale.data.patches import PatchReader
 from pnpscale.data.reader import Arrays, Decoder, SplitReader, stored_array
 from pnpscale.data.subset import Subset
 from pnpscale.decode.labels import Label
@@ -71,41 +72,52 @@ class Segment(Answering):
         for stage, (grid, width) in reversed(list(enumerate(model.maps))):
             inputs = model.token_width if stage == len(widths) - 1 else width
             layers[f"up{stage}"] = Layer(
-                "decoder", inputs, widths[max(stage - 1, 0)], -(-width // 4), math.prod(grid), kernel=3
+                "decoder",
+                inputs,
+                widths[max(stage - 1, 0)],
+                -(-width // 4),
+                math.prod(grid),
+                kernel=3,
+                axes=len(grid),
             )
-        # Each position at half resolution gives the logits of its 2×2 pixels.
-        return layers | {
-            "head": Layer("head", widths[0], 4 * self.questions, widths[0] // 2, math.prod(model.maps[0][0]))
-        }
+        # Each position at half resolution gives the logits of its 2×2 pixels, or 2×2×2 voxels.
+        finest = model.maps[0][0]
+        outputs = 2 ** len(finest) * self.questions
+        return layers | {"head": Layer("head", widths[0], outputs, widths[0] // 2, math.prod(finest))}
 
     def __call__(self, model: Parts, tokens: Tensor, pooled: Tensor, maps: list[Tensor]) -> Tensor:
-        x, (height, width) = (
-            model.through(tokens.unflatten(1, maps[-1].shape[1:3]), f"up{len(maps) - 1}"),
-            _shape(model.architecture),
-        )
+        x = model.through(tokens.unflatten(1, maps[-1].shape[1:-1]), f"up{len(maps) - 1}")
         for stage in reversed(range(len(maps) - 1)):
-            enlarged = functional.interpolate(x.permute(0, 3, 1, 2), maps[stage].shape[1:3], mode="nearest")
-            x = model.through(enlarged.permute(0, 2, 3, 1) + maps[stage], f"up{stage}")
-        logits = functional.pixel_shuffle(model.through(x, "head").permute(0, 3, 1, 2), 2)
-        if logits.shape[-1] < width:  # a backbone's finest map may be coarser than half the image
-            logits = functional.interpolate(logits, (height, width), mode="bilinear")
-        return logits[..., :height, :width] + model.get_parameter("bias")[:, None, None]
+            enlarged = functional.interpolate(x.movedim(-1, 1), maps[stage].shape[1:-1], mode="nearest")
+            x = model.through(enlarged.movedim(1, -1) + maps[stage], f"up{stage}")
+        logits, shape = _spread(model.through(x, "head")), _shape(model.architecture)
+        if logits.shape[-1] < shape[-1]:  # a backbone's finest map may be coarser than half the image
+            logits = functional.interpolate(logits, shape, mode="bilinear")
+        return logits[:, :, *map(slice, shape)] + model.get_parameter("bias").view(-1, *[1] * len(shape))
 
     def coverage(self, model: Architecture, members: Tensor, positions: int) -> Tensor:
-        rows, columns = next(grid for grid, _ in model.maps if math.prod(grid) == positions)
-        return functional.adaptive_avg_pool2d(members.float(), (rows, columns)).flatten(1)[..., None]
+        grid = next(grid for grid, _ in model.maps if math.prod(grid) == positions)
+        return functional.interpolate(members.float()[:, None], grid, mode="area").flatten(1)[..., None]
 
     def reader(self, dataset: Dataset, split: str, inputs: Inputs) -> SplitReader:
         if not dataset.has_masks:
             raise UserError(f"{dataset.root} has no masks. Pack it with task=segment.")
-        return SplitReader(
-            dataset, split, [*inputs, Masks(inputs.preprocessing.shape, len(dataset.questions))]
+        own = inputs.preprocessing
+        decoders = [*inputs, Masks(own.shape, len(dataset.questions))]
+        return (
+            PatchReader(dataset, split, decoders, own.shape)
+            if own.volume
+            else SplitReader(dataset, split, decoders)
         )
 
     def check(self, config: TrainConfig, dataset: Dataset) -> None:
         self.reader(dataset, "val", Inputs(dataset.preprocessing))
         super().check(config, dataset)
-        if (config.data.crop or 0) > (side := min(dataset.preprocessing.shape)):
+        if dataset.preprocessing.volume and config.data.shuffle_labels:
+            raise UserError("Volumes differ in shape, so their masks cannot be shuffled.")
+        if (config.data.crop or 0) > (
+            side := min(dataset.preprocessing.shape)
+        ) and not dataset.preprocessing.volume:
             raise UserError(f"data.crop must be at most the packed size, {side}.")
         if config.loss.regions:
             raise UserError("loss.regions is for classification.")
@@ -119,10 +131,8 @@ class Segment(Answering):
         return {name: moved[name] for name in moved if name != "masks"}
 
     def scorer(self, model: Operator, inputs: Inputs) -> Scorer:
-        tile = _shape(model.architecture)
-        return (
-            Scorer(model, inputs) if tile == inputs.preprocessing.shape else TiledScorer(model, inputs, tile)
-        )
+        tile, own = _shape(model.architecture), inputs.preprocessing
+        return TiledScorer(model, inputs, tile) if own.volume or tile != own.shape else Scorer(model, inputs)
 
     def scores(
         self, outputs: Answers, labels: np.ndarray, groups: np.ndarray, final: bool, joint: bool
@@ -185,7 +195,7 @@ class Segment(Answering):
     def answer(
         self, logits: np.ndarray, shape: tuple[int, ...], band: Band, device: torch.device
     ) -> tuple[float, dict[str, Any]]:
-        sized = _at_size(torch.tensor(logits).to(device), shape)
+        sized = _at_size(torch.tensor(logits).to(device), tuple(shape))
         below, above = band.sides(sized)
         masks = {
             "mask": (sized >= 0).byte() * 255,
@@ -199,5 +209,19 @@ def _shape(model: Architecture) -> Shape:
     return cast(ImageTokenizer, model.tokenizers["images"]).shape
 
 
+def _spread(x: Tensor) -> Tensor:
+    """`pixel_shuffle` for any number of axes, from channels last to questions second."""
+    axes = x.ndim - 2
+    order = [place for axis in range(1, axes + 1) for place in (axis, axes + 1 + axis)]
+    blocks = x.unflatten(-1, (-1, *[2] * axes)).permute(0, axes + 1, *order)
+    return blocks.reshape(*blocks.shape[:2], *(2 * side for side in x.shape[1:-1]))
+
+
 def _at_size(logits: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if len(shape) == 3:
+        return (
+            logits
+            if logits.shape == shape
+            else functional.interpolate(logits[None, None], shape, mode="trilinear")[0, 0]
+        )
     return functional.interpolate(logits[None, None], shape, mode="bilinear", antialias=True)[0, 0]

@@ -136,7 +136,7 @@ def test_patient_ids_are_guessed_only_where_plain(tmp_path, name, patients):
     assert len({item.patient for item in find(tmp_path, names, labels=["none"])} - {None}) == patients
 
 
-def test_medmnist_keeps_its_splits_and_refuses_volumes(tmp_path):
+def test_medmnist_keeps_its_splits(tmp_path):
     def medmnist(shape):
         arrays = {f"{split}_images": np.zeros((2, *shape), np.uint8) for split in ("train", "test")}
         np.savez(tmp_path / "a.npz", **arrays, train_labels=[[0], [3]], test_labels=[[3], [1]])
@@ -144,5 +144,3 @@ def test_medmnist_keeps_its_splits_and_refuses_volumes(tmp_path):
 
     found = [(item.split, item.label) for item in medmnist((28, 28, 3))]
     assert found == [("train", 0), ("train", 1), ("test", 1), ("test", 0)]
-    with pytest.raises(UserError, match=r"a\.npz: it is a volume"):
-        medmnist((28, 28, 28))

@@ -10,6 +10,7 @@ from pnpscale.decode.files import SourceFile, is_image, list_files, outside
 from pnpscale.decode.image_names import ImageNames
 from pnpscale.decode.labels import label_key
 from pnpscale.decode.tables import TABLE_SUFFIXES, column_key
+from pnpscale.decode.volume_files import gathered
 from pnpscale.packing.classes import classes_from_folders, splits_from_folders
 from pnpscale.packing.items import Findings, Item
 from pnpscale.packing.patients import match_patients, patient_columns
@@ -105,7 +106,7 @@ def _items(files: list[SourceFile], config: PackConfig, findings: Findings) -> t
             else []
         )
         items, packed = (
-            drawn or _image_items(images, config, findings),
+            drawn or _image_items(gathered(images, config.series), config, findings),
             images + ending(".json") * bool(drawn),
         )
     elif shards or len(arrays) == 1:
@@ -139,6 +140,11 @@ def _image_items(images: list[SourceFile], config: PackConfig, findings: Finding
         others = set(bare) - set(pair_masks(list(pairs), None)[0])
         pairs = {file: masks for file, masks in pairs.items() if file not in others}
     if config.task == "segment":
+        if contest := [
+            file for file, masks in pairs.items() if not masks and "imagests/" in file.name.lower()
+        ]:
+            findings.note(f"{len(contest)} files in imagesTs have no masks, and were passed over.")
+            pairs = {file: pairs[file] for file in sorted(pairs.keys() - contest, key=lambda file: file.name)}
         findings.problems += [(mask.name, "it is a mask, and no one image matches it") for mask in unmatched]
         return [Item(image.name, image, masks) for image, masks in pairs.items()]
     masks = {mask for masks in pairs.values() for mask in masks}

@@ -7,7 +7,6 @@ import zlib
 import numpy as np
 
 from pnpscale.decode.files import SourceFile, scratch_file
-from pnpscale.decode.pixels import VOLUME
 from pnpscale.packing.items import Item, split_named
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
@@ -26,8 +25,6 @@ def read_medmnist(file: SourceFile) -> list[tuple[Item, dict[str, str]]]:
     rows = []
     for part in parts:
         images, labels = arrays[f"{part}_images"], arrays.get(f"{part}_labels", np.empty(0))
-        if images.ndim > 3 and images.shape[3] > 4:
-            raise UserError(f"{file.name}: {VOLUME}.")
         if len(labels) != len(images):
             raise UserError(f"{file.name} has {len(images)} {part}_images but {len(labels)} {part}_labels.")
         for number, (image, label) in enumerate(zip(images, labels, strict=True)):
