@@ -59,13 +59,8 @@ def scratch(pool: SideBySide, sources: Path, out: Path) -> None:
         with TemporaryDirectory() as folder:
             small = job_for(*PLAIN, *SCRATCH, *narrow, f"data.path={data}", f"run.dir={folder}")
         keys = "sen.k_start=4", f"sen.max_flops={small.architecture.flops}", f"train.steps={SCRATCH_STEPS}"
-        arms = {
-            ranking: pool.seeds(
-                data, out / "scratch" / f"{name}-{ranking}", *SCRATCH, *keys, f"sen.ranking={ranking}"
-            )
-            for ranking in ("utility", "cost")
-        }
-        steps = mean(run.result()["train_flops"] for run in arms["utility"]) / small.step_flops(
+        arms = {"SEN": pool.seeds(data, out / "scratch" / f"{name}-sen", *SCRATCH, *keys)}
+        steps = mean(run.result()["train_flops"] for run in arms["SEN"]) / small.step_flops(
             small.architecture
         )
         arms["Width 1"] = pool.seeds(

@@ -65,7 +65,8 @@ class EncoderCut:
 
     @cached_property
     def _checking(self) -> Views:
-        return self._views(CHECKING_TOKENS, 1, with_unlabelled=False)
+        # Under a budget the check decides nothing, and is only reported.
+        return self._views(CHECKING_TOKENS // (4 if self._start.budgets[0] else 1), 1, with_unlabelled=False)
 
     @cached_property
     def _targets(self) -> Tensor:
