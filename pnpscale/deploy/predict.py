@@ -4,6 +4,7 @@ import csv
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import PurePosixPath
 
 from PIL import Image
 from upath import UPath
@@ -11,6 +12,7 @@ from upath import UPath
 from pnpscale.band.shift import LEAST_CASES
 from pnpscale.config.deploy import PredictConfig
 from pnpscale.decode.files import SourceFile, fold, list_files, outside, without_suffix
+from pnpscale.decode.volume_files import is_volume
 from pnpscale.decode.volumes import write_mask
 from pnpscale.deploy.predictor import Prediction, Predictor
 from pnpscale.evaluation.questions import band_lines
@@ -96,13 +98,16 @@ def _writing_masks(
     answers: Iterable[Prediction], files: list[SourceFile], out: UPath, folders: dict[str, str]
 ) -> Iterator[Prediction]:
     """`a.jpg` gets `a.png`. Where `a.jpg` and `a.tif` would then collide, each keeps its whole name."""
-    paths = {file.name: file.name.lstrip("/") for file in files}
-    uses = Counter(name for path in paths.values() for name in {fold(without_suffix(path)), fold(path)})
+    paths = {file.name: PurePosixPath(file.name.lstrip("/")) for file in files}
+    stems = {
+        file.name: without_suffix(str(path)) if is_volume(file) else str(path.with_suffix(""))
+        for file in files
+        for path in [paths[file.name]]
+    }
+    uses = Counter(name for source, path in paths.items() for name in {fold(stems[source]), fold(str(path))})
     for answer in answers:
-        path = paths[answer.source]
-        name = (path if uses[fold(without_suffix(path))] > 1 else without_suffix(path)) + (
-            ".png" if answer.affine is None else ".nii.gz"
-        )
+        stem = paths[answer.source] if uses[fold(stems[answer.source])] > 1 else stems[answer.source]
+        name = f"{stem}.png" if answer.affine is None else f"{stem}.nii.gz"
         for folder, field in folders.items():
             if (mask := getattr(answer, field)) is not None:
                 (target := out / folder / folder_name(answer.question or "") / name).parent.mkdir(

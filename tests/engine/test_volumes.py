@@ -150,6 +150,21 @@ def test_a_faulty_series_is_refused_by_name(tmp_path, fault, message):
         packed(tmp_path, "positive=ill")
 
 
+def test_slices_with_a_label_each_stay_images(tmp_path):
+    for at in range(6):
+        write_series(tmp_path / f"source/s{at}", scan(at)[0][:6])
+    names = [
+        path.rename(path.with_name(f"slice-{at}.dcm")).name
+        for at, path in enumerate(list(tmp_path.rglob("*.dcm")))
+    ]
+    (tmp_path / "source/a.csv").write_text(
+        "id,label\n" + "".join(f"{name},{at % 2}\n" for at, name in enumerate(names))
+    )
+    assert not packed(tmp_path, "positive=1", "group=none").preprocessing.volume
+    (tmp_path / "source/a.csv").write_text("id,label\n" + "".join(f"s{at},{at % 2}\n" for at in range(6)))
+    assert packed(tmp_path, "positive=1", "group=none").preprocessing.volume
+
+
 def test_a_mask_on_another_grid_is_refused(tmp_path):
     write(tmp_path / "source/images/a.nii.gz", scan(0)[0])
     write(tmp_path / "source/masks/a.nii.gz", scan(0)[1], (1, 1, 3))

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from pnpscale.config.pack import PackConfig
-from pnpscale.decode.files import SourceFile, is_image, list_files, outside
+from pnpscale.decode.files import SourceFile, is_image, list_files, outside, without_suffix
 from pnpscale.decode.image_names import ImageNames
 from pnpscale.decode.labels import label_key
 from pnpscale.decode.tables import TABLE_SUFFIXES, column_key
-from pnpscale.decode.volume_files import gathered
+from pnpscale.decode.volume_files import VolumeFiles, gathered, is_volume
 from pnpscale.packing.classes import classes_from_folders, splits_from_folders
 from pnpscale.packing.items import Findings, Item
 from pnpscale.packing.patients import match_patients, patient_columns
@@ -106,7 +106,7 @@ def _items(files: list[SourceFile], config: PackConfig, findings: Findings) -> t
             else []
         )
         items, packed = (
-            drawn or _image_items(gathered(images, config.series), config, findings),
+            drawn or _image_items(_with_volumes(images, ending(*TABLE_SUFFIXES), config), config, findings),
             images + ending(".json") * bool(drawn),
         )
     elif shards or len(arrays) == 1:
@@ -131,6 +131,19 @@ def _items(files: list[SourceFile], config: PackConfig, findings: Findings) -> t
     else:
         findings.problems += [(item.name, "it has no mask") for item in items if not item.masks]
     return items, rows
+
+
+def _with_volumes(images: list[SourceFile], tables: list[SourceFile], config: PackConfig) -> list[SourceFile]:
+    """Slices stay images if each has its own mask, or its own row in a table."""
+    whole = gathered(images, config.series)
+    slices = [file.parts[0] for file in whole if isinstance(file, VolumeFiles) and file.is_series][:8]
+    if config.series is not None or not slices:
+        return whole
+    stems = [without_suffix(posixpath.basename(file.name)).encode() for file in slices]
+    tables = tables + [file for name in config.labels if locate(name).is_file() for file in list_files(name)]
+    listed = any(len(stem) > 4 and stem in file.read() for file in tables for stem in stems)
+    masked = config.task == "segment" and not any(map(is_volume, images))
+    return gathered(images, False) if listed or masked else whole
 
 
 def _image_items(images: list[SourceFile], config: PackConfig, findings: Findings) -> list[Item]:
