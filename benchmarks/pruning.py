@@ -6,13 +6,14 @@ usage: python -m benchmarks.pruning SOURCES OUT [encoder] [scratch]
 """
 
 import sys
+from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from statistics import mean
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.runs import PLAIN, SideBySide, job_for, packed, row, table
+from benchmarks.runs import PLAIN, SETS, SideBySide, job_for, packed, row, table
 from pnpscale.data.dataset import Dataset
 
 MOST_CASES = 1000  # to train on, in `encoder`
@@ -39,8 +40,8 @@ def show(name: str, arms: dict[str, list[Future[dict[str, Any]]]]) -> None:
         row(name, arm, quality(runs, "val"), quality(runs, "test"), *costs)
 
 
-def encoder(pool: SideBySide, sources: Path, out: Path) -> None:
-    for name in ("retinopathy", "malignant", "brain_mri", "pneumonia"):
+def encoder(pool: SideBySide, sources: Path, out: Path, names: Sequence[str] = tuple(SETS)[:4]) -> None:
+    for name in names:
         data, cache = packed(sources, out, name), f"run.cache={out / 'cache' / f'cuts-{name}'}"
         arms, part = (
             {},
@@ -53,8 +54,8 @@ def encoder(pool: SideBySide, sources: Path, out: Path) -> None:
         show(name, arms)
 
 
-def scratch(pool: SideBySide, sources: Path, out: Path) -> None:
-    for name in ("nuclei", "breast_ultrasound", "pneumonia"):
+def scratch(pool: SideBySide, sources: Path, out: Path, names: Sequence[str] = tuple(SETS)[3:]) -> None:
+    for name in names:
         data, narrow = packed(sources, out, name, 96), ("sen=fixed", "sen.k_max=1")
         with TemporaryDirectory() as folder:
             small = job_for(*PLAIN, *SCRATCH, *narrow, f"data.path={data}", f"run.dir={folder}")

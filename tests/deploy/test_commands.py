@@ -294,9 +294,9 @@ def test_a_runs_report_is_self_contained_and_its_figures_have_their_data(trained
     page, result = (folder / "report.html").read_text(), summary(folder)
     assert f"left <b>{result['test']['undecided']:.1%}</b>" in page
     assert all(link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
-    for name in ("scores", "roc", "reliability", "risk_coverage", "loss", "growth"):
+    for name in ("scores", "roc", "reliability", "risk_coverage", "loss", "growth", "cost"):
         assert ElementTree.parse(folder / f"report/{name}.svg").getroot().tag.endswith("svg")
-    assert page.count("<svg") == 6 + (task == "classify")  # which has a map of its features
+    assert page.count("<svg") == 7 + (task == "classify")  # which has a map of its features
     roc, growth = (pd.read_csv(folder / f"report/{name}.csv") for name in ("roc", "growth"))
     assert np.trapezoid(roc["true_positive_rate"], roc["false_positive_rate"]) == pytest.approx(
         result["test"]["auc"], abs=0.01
