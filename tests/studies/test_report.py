@@ -10,6 +10,7 @@ def test_a_verdict_names_the_levers_that_it_could_not_rule_out():
     }
     words = verdict_in_words(
         {
+            "pooled_folds": False,
             "verdict": "capacity-limited",
             "limits": ["capacity"],
             "undecided": undecided({lever: Effect(*own, seeds=4) for lever, own in effects.items()}, 0.01),
