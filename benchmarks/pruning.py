@@ -26,7 +26,14 @@ CUTS = {
     },
     "SEN, 25%": ["sen.keep=0.25"],
 }
-QUICK = "model.tokens=49", "augment.views=1", "folds=1", "train.steps=120", "sen.validations=6"
+QUICK = (
+    "model.tokens=49",
+    "model.regions=3",
+    "augment.views=1",
+    "folds=1",
+    "train.steps=120",
+    "sen.validations=6",
+)
 SCRATCH_STEPS, SCRATCH = 200, ("train.batch_size=16", "sen.validations=20", "model.depth=1")
 
 

@@ -128,6 +128,13 @@ class ModelConfig:
         "frozen: before its name, a vision transformer is run once per view. Default: a frozen DINOv2.",
     )
     backbone_file: str | None = setting(None, "A file with that network's weights. Default: download them.")
+    regions: int | None = setting(
+        None,
+        "A classifier on a frozen backbone also sees the means of a grid of so many regions a side. "
+        "Default: 3, from 1,000 training cases.",
+        least=0,
+        most=8,
+    )
     tokens: int | None = setting(
         None,
         "About how many patches a frozen backbone sees. Default: 49 to 256, by the data.",

@@ -74,7 +74,10 @@ class EncodedImages(Images):
                 "features": features
             }
         # A feature goes from all regions at once, since they would stand in for each other.
-        shown = draws(self.plan.token_width).abs() >= config.feature_dropout
+        shown = (
+            draws(self.plan.token_width if self.plan.regions else features.shape[2]).abs()
+            >= config.feature_dropout
+        )
         return {name: batch[name] for name in batch if name != "images"} | {
             "features": (features.view(len(shown), -1, shown.shape[1]) * shown[:, None]).view_as(features)
         }

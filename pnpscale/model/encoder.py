@@ -17,7 +17,6 @@ from pnpscale.system.errors import UserError
 
 DEPTHS = 4  # at which tokens are taken
 POOLS = 3  # for one answer per image: the class token, and the mean and the maximum of the others
-REGIONS = 3  # along each side, whose means are taken too
 UNSCALED = torch.tensor([[0.0], [1.0]])
 
 
@@ -31,7 +30,7 @@ class EncoderPlan:
     hidden: int
     blocks: int
     dense: bool  # a token per patch, and otherwise one for the image
-    regions: int = 0
+    regions: int = 0  # along each side, whose means are taken too
     groups: list[int] = field(default_factory=list)  # that each unit has left, if it has been cut
 
     @property
@@ -163,11 +162,11 @@ def rounded(tensor: Tensor) -> Tensor:
     return tensor.bfloat16().float().contiguous()
 
 
-def plan_for(name: str, shape: Shape, tokens: int, dense: bool) -> EncoderPlan:
+def plan_for(name: str, shape: Shape, tokens: int, dense: bool, regions: int = 0) -> EncoderPlan:
     """For about so many tokens, in the proportions of `shape`."""
     patch, width, heads, hidden, blocks = _sizes(name)
     own = [patch * max(round(side * (tokens / math.prod(shape)) ** 0.5), 1) for side in shape]
-    return EncoderPlan(name, own, patch, width, heads, hidden, blocks, dense, REGIONS)
+    return EncoderPlan(name, own, patch, width, heads, hidden, blocks, dense, regions)
 
 
 @cache

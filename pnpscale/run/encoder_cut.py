@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pnpscale.data.dataset import Dataset
 from pnpscale.data.subset import Subset
 from pnpscale.decode.labels import Label
 from pnpscale.inputs.augment import DRAWS, augment
@@ -20,7 +21,7 @@ from pnpscale.run.start import StartingModel
 from pnpscale.sen.cutting import AT_ONCE, Cutter, Kept, depths_to_try
 
 # The shares of the FLOPs that are tried in turn by default, with the validation patients that can judge each.
-SHARES = {0.4: 200, 0.7: 0}
+SHARES = {0.4: 200, 0.7: 100}
 FITTING_TOKENS, CHECKING_TOKENS, MOST_VIEWS = 6144, 16_000, 8
 TOLERANCE = 0.05  # a rise of the probe's error that is no loss, as a share of the error of guessing
 SURE = 1.65  # standard errors, beyond which a rise is more than chance
@@ -34,6 +35,11 @@ class Views:
     groups: np.ndarray
 
 
+def shares_to_try(dataset: Dataset) -> list[float]:
+    patients = len(np.unique(dataset.index("val")["group"]))
+    return [share for share, needed in SHARES.items() if patients >= needed]
+
+
 class EncoderCut:
     def __init__(self, start: StartingModel, whole: Encoder) -> None:
         self._start, self._whole = start, whole
@@ -45,9 +51,9 @@ class EncoderCut:
         whole, budget, ranking = self._whole.plan, self._start.budgets[0], self._start.config.sen.ranking
         base, guessing = self._errors(self._whole), self._targets.var((0, 1), correction=0).mean().item()
         tried: list[dict[str, Any]] = [{"flops": whole.flops, "agreement": 1.0, "error": base.mean()}]
-        patients = len(np.unique(self._start.dataset.index("val")["group"]))
-        shares = [share for share, needed in SHARES.items() if patients >= needed]
-        for flops in [budget] if budget else [int(share * whole.flops) for share in shares]:
+        for flops in (
+            [budget] if budget else [int(share * whole.flops) for share in shares_to_try(self._start.dataset)]
+        ):
             options = (
                 self._cutter.kept(flops, blocks, ranking) for blocks in depths_to_try(whole, flops, ranking)
             )

@@ -15,6 +15,7 @@ from pnpscale.tasks import TASKS
 
 PATCH = 14  # about that of any vision transformer, in pixels
 LEAST_TOKENS, MOST_ENLARGED, MOST_TOKENS, TOKENS_OF_A_SET = 49, 160, 256, 400_000
+REGIONS, CASES_FOR_REGIONS = 3, 1000  # a smaller set would learn them by heart
 
 
 def encoder_plan(config: TrainConfig, dataset: Dataset, origin: Description | None) -> dict[str, Any] | None:
@@ -36,4 +37,6 @@ def encoder_plan(config: TrainConfig, dataset: Dataset, origin: Description | No
     affordable = TOKENS_OF_A_SET // sum(split.samples for split in dataset.splits.values())
     enlarged = np.clip(affordable, LEAST_TOKENS, MOST_TOKENS if dense else MOST_ENLARGED)
     tokens = config.model.tokens or max(min(math.prod(shape) // PATCH**2, MOST_TOKENS), int(enlarged))
-    return dataclasses.asdict(plan_for(name.removeprefix(FROZEN), shape, tokens, dense))
+    usual = REGIONS if dataset.splits["train"].samples >= CASES_FOR_REGIONS else 0
+    regions = usual if config.model.regions is None else config.model.regions
+    return dataclasses.asdict(plan_for(name.removeprefix(FROZEN), shape, tokens, dense, regions))

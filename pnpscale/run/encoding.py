@@ -20,7 +20,7 @@ from pnpscale.decode.files import scratch_folder
 from pnpscale.deploy.bundle import as_tensors
 from pnpscale.deploy.description import read_arrays
 from pnpscale.model.encoder import UNSCALED, Encoder, EncoderPlan, converted, statistics_of
-from pnpscale.run.encoder_cut import EncoderCut
+from pnpscale.run.encoder_cut import EncoderCut, shares_to_try
 from pnpscale.run.start import StartingModel
 from pnpscale.sen.cutting import AT_ONCE
 from pnpscale.system.devices import CPU, full_precision
@@ -89,7 +89,9 @@ class Encoding:
         if budget and budget < EncoderPlan(**plan).flops:
             return True
         declined = budget or config.sen.keep or config.sen.rule == "none"
-        return not (declined or config.init or self.model.task.pixels)
+        return not (declined or config.init or self.model.task.pixels) and bool(
+            shares_to_try(self.model.dataset)
+        )
 
     def _cut(self) -> EncoderCut:
         return EncoderCut(self.model, Encoder(self._plan, self._given() | {"statistics": UNSCALED}))

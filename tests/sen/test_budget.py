@@ -119,7 +119,9 @@ def test_a_guided_cut_beats_the_controls_and_costs_what_it_says(whole):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keys", [["folds=2", "run.report=true"], ["task=segment", "model.stem_width=2"]])
+@pytest.mark.parametrize(
+    "keys", [["folds=2", "run.report=true", "model.regions=2"], ["task=segment", "model.stem_width=2"]]
+)
 def test_a_cut_model_meets_its_budget_predicts_and_exports(one_rank, phantoms, tiny, tmp_path, keys):
     keys = *tiny, FEW_TOKENS, "train.steps=3", *keys
     whole = job(phantoms, tmp_path / "whole", *keys, "sen.keep=1")
@@ -152,6 +154,8 @@ def test_the_cut_depends_on_no_case_that_the_band_rests_on(phantoms, tiny, tmp_p
 def test_by_default_a_loss_on_validation_stops_the_cut_and_a_resume_keeps_the_choice(
     phantoms, tiny, tmp_path, monkeypatch
 ):
+    assert not job(phantoms, tmp_path / "few", *tiny, FEW_TOKENS).encoding.cut  # 45 patients can show nothing
+    monkeypatch.setattr(encoder_cut, "SHARES", {0.4: 200, 0.7: 40})
     cut = job(phantoms, tmp_path / "cut", *tiny, FEW_TOKENS).encoding.cut
     assert cut["tried"][-1]["flops"] <= 0.7 * cut["tried"][0]["flops"]
     monkeypatch.setattr(encoder_cut.EncoderCut, "_errors", lambda _, own: np.full(9, 1e7 / own.plan.flops))
