@@ -19,7 +19,7 @@ import psutil
 from benchmarks.runs import command, row, saved, table, whole_command
 from pnpscale.decode.volumes import write_mask
 
-FINDINGS, LARGE, SCANS = ("DR", "MH", "TSLN", "ODC"), (300, 512, 512), 6
+FINDINGS, LARGE, SCANS = ("DR", "MH", "TSLN", "ODC"), (300, 512, 512), 3
 
 
 def trained(source: Path, folder: Path, *keys: str) -> dict[str, Any]:
@@ -55,8 +55,8 @@ def large(_: Path, out: Path) -> None:
     for at in range(0 if source.exists() else SCANS):
         mask, corner = np.zeros(LARGE, np.uint8), random.integers(50, 200, 3)
         mask[*(slice(start, start + 60) for start in corner)] = 1
-        scan = random.integers(-20, 20, (1, *LARGE[1:]), np.int16) + np.int16(200) * mask
-        scan[:, :40] = -1000
+        tissue = np.kron(random.integers(-900, 100, (15, 16, 16), np.int16), np.ones((20, 32, 32), np.int16))
+        scan = tissue + np.int16(1000) * mask
         for kind, array in (("imagesTr", scan), ("labelsTr", mask)):
             (source / kind).mkdir(parents=True, exist_ok=True)
             write_mask(f"{source}/{kind}/ct{at}.nii.gz", array, np.eye(3, 4)[::-1])
