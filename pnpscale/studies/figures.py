@@ -20,7 +20,7 @@ def effects(result: dict[str, Any], axes: Axes, table: Columns) -> None:
     axes.axvline(result["smallest_effect"], color=NOT_P, linestyle="--", label="smallest effect of interest")
     axes.set_yticks(range(len(table["lever"])), table["lever"])
     axes.set(
-        xlabel=f"fall in the {result['error']} on the test split", ylim=(len(table["lever"]) - 0.5, -0.6)
+        xlabel=f"fall in the {result['error']} on held-out cases", ylim=(len(table["lever"]) - 0.5, -0.6)
     )
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1))
 
