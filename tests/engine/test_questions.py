@@ -198,3 +198,9 @@ def test_workers_and_stage_change_nothing(one_rank, two_ranks, request, tmp_path
     assert edits_made(one) == edits_made(two) != []
     assert losses(one) == pytest.approx(losses(two), abs=1e-4)
     assert summary(one)["test"] == pytest.approx(summary(two)["test"], abs=1e-3)
+
+
+def test_a_field_may_hold_its_own_name(tmp_path):
+    rows = (f"{at / 7},{['smoker', 'never'][at % 3 > 0]},{at % 2}\n" for at in range(60))
+    (tmp_path / "source.csv").write_text("x,smoker,label\n" + "".join(rows))
+    assert list(packed(tmp_path, "positive=1", source=".csv").preprocessing.rows.columns) == ["x", "smoker"]

@@ -141,13 +141,12 @@ def _describe(
     if config.labels != ["none"] and (
         config.positive or config.questions or config.label_column or set(LABEL_COLUMNS) & set(columns)
     ):
-        if not config.label_column and (
-            repeated := [name for name in wanted if name in map(column_key, set(columns[name]))]
-        ):
+        taken |= (used := labels_from_rows(items, rows, config, findings))
+        repeated = [name for name in used if name in map(column_key, set(columns[name]))]
+        if repeated and not config.label_column:
             raise UserError(
                 f"The first row has the label '{repeated[0]}', so it is no header. Add a row of names."
             )
-        taken |= labels_from_rows(items, rows, config, findings)
     else:
         taken |= {*LABEL_COLUMNS, *given}
         findings.note("There are no labels, so the rows are packed as unlabelled.")
