@@ -49,7 +49,8 @@ class HeldOut:
         index = np.concatenate([reader.index[["label", "group"]] for reader in self._readers])
         self.labels, self.groups = index["label"], index["group"]
         self._question: int | None = None  # if it is one of several
-        self._whole, self._kept = self, dict[tuple[int, bytes, bool], Outputs]()
+        self._whole: HeldOut  # that it is then a view of
+        self._kept: dict[tuple[int, bytes, bool], Outputs] = {}
 
     def by_question(self) -> list["HeldOut"]:
         """The same cases as if each question were the only one. They keep passes of one model."""
@@ -61,7 +62,7 @@ class HeldOut:
         )
         each = [copy.copy(self) for _ in range(self.task.questions)]
         for question, own in enumerate(each):
-            own._question, own.labels, own._kept = question, labels[:, question], shared
+            own._question, own.labels, own._whole, own._kept = question, labels[:, question], self, shared
         return each
 
     def __len__(self) -> int:
