@@ -1,6 +1,7 @@
 """One writer per place. The command renews a file there, and its workers exit unless they see that.
 
 Clocks are never compared across machines: a lease is alive while its content keeps changing.
+On S3 and GCS, each write is conditional on the version that was read before it.
 """
 
 import contextlib
@@ -18,12 +19,15 @@ from typing import Any, Self
 import psutil
 from upath import UPath
 
-from pnpscale.system.errors import UserError
-from pnpscale.system.storage import is_local, reporting_outages, write_json, write_new
+from pnpscale.system.errors import Unreachable, UserError
+from pnpscale.system.storage import is_local, is_s3, reporting_outages, write_json, write_new, write_whole
 
 NAME, ATTEMPT, SECONDS = ".lease", ".attempt", 30.0
 RENEWALS = 15  # within a lease's length
 WORKERS_SHARE = 2 / 3  # of that length, after which workers that see no renewal exit
+# What a missed renewal or look raises. Stores have errors of their own: gcsfs's HttpError is no OSError.
+_MISSED = Exception
+_UNVERSIONED = ""
 
 
 class Lease:
@@ -46,12 +50,10 @@ class Lease:
 
     def __enter__(self) -> Self:
         self._made_folder = is_local(self.folder) and not self.folder.exists()
-        self._clear_abandoned()
+        abandoned = self._outwait()
         try:
             with reporting_outages(self.folder):
-                write_new(self._path, json.dumps(self._record | {"renewed": time.time()}).encode())
-        except FileExistsError:
-            raise self._in_use(_read(self._path)) from None
+                self._take(abandoned)
         except FileNotFoundError as error:
             raise UserError(f"{self.folder} cannot be written: {error}. Check its name.") from None
         self._renewer.start()
@@ -60,7 +62,7 @@ class Lease:
     def __exit__(self, *_: object) -> None:
         self._released.set()
         self._renewer.join()
-        with contextlib.suppress(OSError, UserError):  # it expires anyway
+        with contextlib.suppress(_MISSED):  # it expires anyway
             if _read(self._path).get("command") == self._command:
                 self._path.unlink()
             if self._made_folder:
@@ -78,7 +80,7 @@ class Lease:
 
     def request_stop(self) -> None:
         if not self.stopping:
-            with contextlib.suppress(OSError, UserError):  # the next renewal carries it
+            with contextlib.suppress(_MISSED):  # the next renewal carries it
                 self.renew(stop=True)
 
     def check(self) -> None:
@@ -87,18 +89,39 @@ class Lease:
 
     def renew(self, **changes: object) -> None:
         with self._lock, reporting_outages(self.folder):
-            self._record |= {"renewed": time.time(), **changes}
-            self._taken |= _read(self._path).get("command", self._command) != self._command
-            self.check()
-            write_json(self._path, self._record)
+            self._record |= changes
+            for _ in range(3):  # a write of our own that arrives late also fails the condition
+                version = _version(self._path)
+                self._taken |= _read(self._path).get("command", self._command) != self._command
+                self.check()
+                if _write(self._path, self._content(), version):
+                    return
+            raise Unreachable(f"{self._path} could not be renewed: the store refuses conditional writes.")
+
+    def _content(self) -> bytes:
+        return json.dumps(self._record | {"renewed": time.time()}).encode()
+
+    def _take(self, abandoned: dict[str, Any] | None) -> None:
+        version = None
+        if abandoned is not None:
+            version = _version(self._path)
+            if _read(self._path) != abandoned:
+                version = None
+            elif version == _UNVERSIONED:  # then creating the file anew is what decides
+                self._path.unlink(missing_ok=True)
+                version = None
+        if not _write(self._path, self._content(), version):
+            held = _read(self._path)
+            if held.get("command") != self._command:  # a request that was sent twice fails on itself
+                raise self._in_use(held)
 
     def _keep_renewing(self) -> None:
         while not self._released.wait(self.seconds / RENEWALS):
-            with contextlib.suppress(OSError, UserError):  # if that lasts, the workers exit
+            with contextlib.suppress(_MISSED):  # if that lasts, the workers exit
                 self.renew()
 
-    def _clear_abandoned(self) -> None:
-        """Refuse a place that a command is working on, and outwait the workers of one that was killed."""
+    def _outwait(self) -> dict[str, Any] | None:
+        """Refuse a place in use. Returns a killed command's lease, once its workers must have exited."""
         held = _read(self._path)
         if held.get("process_table") == _process_table():
             if _is_running(held["pid"], since=held.get("renewed", time.time())):
@@ -114,9 +137,8 @@ class Lease:
             if now and now != held:
                 raise self._in_use(now)
         else:
-            return
-        if _read(self._path) == held:
-            self._path.unlink(missing_ok=True)
+            return None
+        return held
 
     def _in_use(self, held: dict[str, Any]) -> UserError:
         return UserError(f"{self.folder} is in use by {_holder(held)}. Stop that, or choose another folder.")
@@ -142,7 +164,7 @@ def follow(
 
     def poll() -> None:
         nonlocal seen
-        with contextlib.suppress(OSError, UserError):
+        with contextlib.suppress(_MISSED):
             before, seen = seen, _read(folder / NAME)
             if seen.get("term") != term or (attempt and _read(folder / ATTEMPT).get("attempt") != attempt):
                 _leave("its command has ended or replaced it")
@@ -182,6 +204,37 @@ def _read(path: UPath) -> dict[str, Any]:
             return json.loads(path.fs.cat_file(path.path))
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return {}
+
+
+def _version(path: UPath) -> str | None:
+    """None if there is no file. Ask before reading: then a change in between fails the write."""
+    try:
+        if is_local(path):
+            return _UNVERSIONED if path.exists() else None
+        field = "ETag" if is_s3(path) else "generation"
+        return str(path.fs.info(path.path).get(field, _UNVERSIONED))
+    except FileNotFoundError:
+        return None
+
+
+def _write(path: UPath, content: bytes, version: str | None) -> bool:
+    """Returns False, and writes nothing, if the file is no longer at this version."""
+    try:
+        if version is None:
+            write_new(path, content)
+        elif version == _UNVERSIONED:
+            write_whole(path, content)
+        elif is_s3(path):
+            from pnpscale.system.s3 import replace
+
+            return replace(path, content, version)
+        else:
+            path.fs.pipe_file(path.path, content, if_generation_match=int(version))
+    except OSError as error:
+        if isinstance(error, FileExistsError) or type(error).__name__ == "GenerationMismatchError":  # gcsfs's
+            return False
+        raise
+    return True
 
 
 def _process_table() -> str:

@@ -1,4 +1,4 @@
-"""What s3fs lacks: giving up on a silent store, and continuing a read where its connection broke."""
+"""What s3fs lacks: giving up on a silent store, continuing a broken read, and a conditional overwrite."""
 
 import asyncio
 import sys
@@ -34,6 +34,20 @@ def watch(store: S3FileSystem) -> None:
             raise Unreachable(f"{server} does not answer. Check the store and the network, and run again.")
 
     store.s3.meta.events.register_first("needs-retry.s3", after_attempt, unique_id=__name__)
+
+
+def replace(path: UPath, content: bytes, etag: str) -> bool:
+    """Overwrite the object only if it still has this ETag. Returns whether it had."""
+    try:
+        path.fs.pipe_file(path.path, content, IfMatch=etag.strip('"'))  # Ceph matches no quoted one
+    except OSError as error:
+        code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+        if code in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
+            return False
+        if code != "NotImplemented":
+            raise
+        path.fs.pipe_file(path.path, content)
+    return True
 
 
 def read_range(path: UPath, start: int, end: int) -> bytes:

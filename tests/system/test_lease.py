@@ -1,14 +1,18 @@
 import contextlib
 import json
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pnpscale.system import lease as leases
 from pnpscale.system.errors import UserError
 from pnpscale.system.lease import NAME, Lease
 from pnpscale.system.storage import locate
 from tests.cluster.processes import Program
+from tests.s3 import s3_server
 
 WORKER = """
 import sys, time
@@ -24,6 +28,28 @@ while not stop_requested():
 @pytest.fixture
 def folder(tmp_path):
     return locate(tmp_path)
+
+
+@pytest.fixture
+def bucket():
+    with s3_server() as s3:
+        yield locate(s3.url) / "run"
+
+
+def before_next_write(monkeypatch, action):
+    """Runs `action` after the lease has been read and before it is written."""
+    write = leases._write
+
+    def late(*arguments):
+        monkeypatch.setattr(leases, "_write", write)
+        action()
+        return write(*arguments)
+
+    monkeypatch.setattr(leases, "_write", late)
+
+
+def holder(folder):
+    return json.loads((folder / NAME).read_bytes())["command"]
 
 
 def worker(folder, term, seconds=600):
@@ -62,6 +88,56 @@ def test_of_commands_that_start_together_one_gets_the_place(folder):
     with pytest.raises(UserError, match="Another command has taken over"):
         winner.renew()
     winner.__exit__()
+
+
+@pytest.mark.slow
+def test_on_s3_a_stalled_renewal_does_not_overwrite_the_next_holder(bucket, monkeypatch):
+    with Lease(bucket, 600) as stalled:
+        assert stalled.new_term() == json.loads((bucket / NAME).read_bytes())["term"]
+        before_next_write(monkeypatch, lambda: (bucket / NAME).write_text('{"command": "next"}'))
+        with pytest.raises(UserError, match="Another command has taken over"):
+            stalled.renew()
+    assert holder(bucket) == "next"
+
+
+@pytest.mark.slow
+def test_on_s3_one_of_two_commands_takes_over_an_abandoned_lease(bucket, monkeypatch):
+    abandoned(bucket)
+    with contextlib.ExitStack() as stack:
+        quicker = Lease(bucket, 600)
+        before_next_write(monkeypatch, lambda: stack.enter_context(quicker))
+        with pytest.raises(UserError, match="is in use by process"):
+            Lease(bucket, 600).__enter__()
+        assert quicker.new_term() == json.loads((bucket / NAME).read_bytes())["term"]
+    assert not (bucket / NAME).exists()
+
+
+@pytest.mark.slow
+def test_on_s3_a_command_is_not_put_off_by_its_own_late_write_or_a_deleted_lease(bucket, monkeypatch):
+    file = bucket / NAME
+    with Lease(bucket, 600) as lease:
+        for mishap in (lambda: file.write_bytes(file.read_bytes() + b" "), file.unlink):
+            before_next_write(monkeypatch, mishap)
+            assert lease.new_term() == json.loads(file.read_bytes())["term"]
+
+
+def test_renewals_go_on_after_an_error_of_the_stores_own(folder, monkeypatch):
+    class HttpError(Exception):
+        """As gcsfs's, which is no OSError."""
+
+    failed = threading.Event()
+
+    def fail():
+        failed.set()
+        raise HttpError
+
+    with Lease(folder, 0.3):
+        before_next_write(monkeypatch, fail)
+        assert failed.wait(30)
+        before, deadline = (folder / NAME).read_bytes(), time.monotonic() + 30
+        while (folder / NAME).read_bytes() == before:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
 
 
 @pytest.mark.slow
