@@ -1,4 +1,4 @@
-"""What a researcher would use, on our splits: a probe on a frozen DINOv2, or a U-Net on a pretrained ResNet.
+"""What a researcher would use, on our splits: a probe on a frozen DINOv2, or a U-Net.
 
 usage: python -m benchmarks.peers probe ZIP PACK SIDE
        python -m benchmarks.peers unet PACK SEED RATE SECONDS
@@ -8,7 +8,10 @@ Each prints its figures as JSON.
 
 import json
 import sys
+import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import timm
@@ -17,10 +20,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from pnpscale.config.train import AugmentConfig
+from benchmarks.runs import PLAIN, job_for
 from pnpscale.data.batches import training_batches
 from pnpscale.data.dataset import SPLITS, Dataset
 from pnpscale.decode.files import list_files
@@ -30,7 +33,7 @@ from pnpscale.decode.masks import decompressed
 from pnpscale.engine.hardware import choose_dtype
 from pnpscale.engine.process import reuse_freed_memory
 from pnpscale.objectives.supervised import mask_losses
-from tests.harness import augmented, reader_of
+from pnpscale.run.job import Job
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
@@ -73,17 +76,49 @@ def probe(source: str, data: str, side: str) -> dict[str, float]:
 
 
 def unet(data: str, seed: str, rate: str, seconds: str) -> dict[str, float]:
-    """With our augmentation and loss. It trains for so many seconds of one core."""
-    import segmentation_models_pytorch as smp
-
+    """On a pretrained ResNet-18, or for volumes MONAI's. It has our augmentation and loss, and one core."""
     reuse_freed_memory()  # as our workers do
     torch.manual_seed(int(seed))
     torch.set_num_threads(1)
-    dataset, model = (
-        Dataset.open(data),
-        smp.Unet("tu-resnet18.a1_in1k").to(DEVICE, memory_format=torch.channels_last),
-    )
-    adam, shape = torch.optim.AdamW(model.parameters(), fused=True), dataset.preprocessing.shape
+    with tempfile.TemporaryDirectory() as folder:
+        job = job_for(f"data.path={data}", f"run.dir={folder}", *PLAIN)
+    inputs, reader = job.start.inputs, job.reader("train")
+    model, logits = (_volume_network if inputs.preprocessing.volume else _image_network)(job)
+    adam = torch.optim.AdamW(model.parameters(), fused=True)
+    view = partial(inputs.augmented, job.config.augment, len(reader))
+    order = {"seed": int(seed), "slots": slice(None), "device": torch.device("cpu")}
+    augmented, began = partial(job.task.training_batch, view, job.architecture), time.process_time()
+    for batch in training_batches(reader, range(10**9), augmented, batch_size=min(job.batch_size, 8), **order):
+        if (done := (time.process_time() - began) / float(seconds)) >= 1:
+            break
+        adam.param_groups[0]["lr"] = float(rate) * min(done / 0.05 + 0.01, 1, (1 - done) / 0.5)
+        own = logits(batch["images"]).flatten(0, 1)
+        mask_losses(own, batch["labels"].to(DEVICE).reshape_as(own)).mean().backward()
+        adam.step()
+        adam.zero_grad()
+    model.eval().requires_grad_(False)
+    results = {}
+    for split in ("val", "test"):
+        reader, dice, lesions = job.reader(split), [], []
+        samples = np.arange(len(reader))
+        for case, (truth,) in zip(
+            reader.stream(samples[:, None]), reader.members(samples, "truth"), strict=True
+        ):
+            own = logits(inputs.scaled({"images": torch.from_numpy(case["images"])})["images"])
+            true = torch.from_numpy(decompressed(bytes(truth)) == Label.P)
+            shape, mode = true.shape[2 - own.ndim :], "bilinear" if own.ndim == 4 else "trilinear"
+            found = (functional.interpolate(own, shape, mode=mode)[0].cpu() >= 0).flatten(1)
+            true = true.view_as(found)
+            lesions += true.any(1).tolist()
+            dice += (2 * (found & true).sum(1) / (found.sum(1) + true.sum(1))).nan_to_num(1).tolist()
+        results |= {split: float(np.mean(dice)), f"{split} with P": float(np.mean(dice, where=lesions))}
+    return results
+
+
+def _image_network(job: Job) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
+    import segmentation_models_pytorch as smp
+
+    model, shape = smp.Unet("tu-resnet18.a1_in1k"), job.dataset.preprocessing.shape
 
     def logits(images: Tensor) -> Tensor:
         sized = functional.interpolate(
@@ -92,34 +127,21 @@ def unet(data: str, seed: str, rate: str, seconds: str) -> dict[str, float]:
         with torch.autocast(DEVICE.type, torch.bfloat16, choose_dtype("auto", DEVICE) == torch.bfloat16):
             return functional.interpolate(model(sized).float(), shape, mode="bilinear")
 
-    reader, began = reader_of(dataset, "train", True), time.process_time()
-    order = {"batch_size": 8, "seed": int(seed), "slots": slice(None), "device": torch.device("cpu")}
-    for batch in training_batches(reader, range(10**9), augmented(reader, AugmentConfig()), **order):
-        if (done := (time.process_time() - began) / float(seconds)) >= 1:
-            break
-        adam.param_groups[0]["lr"] = float(rate) * min(done / 0.05 + 0.01, 1, (1 - done) / 0.5)
-        mask_losses(logits(batch["images"])[:, 0], batch["labels"].to(DEVICE)).mean().backward()
-        adam.step()
-        adam.zero_grad()
-    model.eval().requires_grad_(False)
-    results = {}
-    for split in ("val", "test"):
-        reader, dice, lesions = reader_of(dataset, split), [], []
-        samples = np.arange(len(reader))
-        for image, (truth,) in zip(
-            reader.read(samples)["images"], reader.members(samples, "truth"), strict=True
-        ):
-            true = torch.from_numpy(decompressed(bytes(truth)) == Label.P)
-            found = (
-                functional.interpolate(
-                    logits(torch.from_numpy(image)[None] / 255), true.shape, mode="bilinear"
-                )[0, 0].cpu()
-                >= 0
-            )
-            lesions.append(bool(true.any()))
-            dice.append((2 * (found & true).sum() / (found.sum() + true.sum())).nan_to_num(1).item())
-        results |= {split: float(np.mean(dice)), f"{split} with P": float(np.mean(dice, where=lesions))}
-    return results
+    return model.to(DEVICE, memory_format=torch.channels_last), logits
+
+
+def _volume_network(job: Job) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
+    from monai.inferers import sliding_window_inference
+    from monai.networks.nets import UNet
+
+    own = job.start.inputs.preprocessing
+    model = UNet(3, own.channels, job.task.questions, (16, 32, 64, 128), (2, 2, 2), num_res_units=2)
+
+    def logits(images: Tensor) -> Tensor:
+        voxels = images.movedim(-1, 1).to(DEVICE)
+        return model(voxels) if model.training else sliding_window_inference(voxels, own.shape, 1, model)
+
+    return model.to(DEVICE, memory_format=torch.channels_last_3d), logits
 
 
 if __name__ == "__main__":
