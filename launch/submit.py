@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Run a pnpscale command from this checkout on a cluster, follow its log, and exit with its status.
 
-WANDB_* and PNPSCALE_STORAGE go along from the environment. Ctrl-C saves and stops the job.
+It sends the code, the local inputs that the command names, and WANDB_* and PNPSCALE_STORAGE from the
+environment. Ctrl-C saves and stops the job.
 """
 
 import argparse
@@ -10,26 +11,36 @@ import fnmatch
 import logging
 import os
 import shlex
+import shutil
 import signal
 import sys
 import tempfile
 from pathlib import Path
 
+import aiohttp
+import requests
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
-CHECKOUT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from launch.parcel import CHECKOUT, Parcel, gather
+
 # Not AWS_*: nodes have a role for one bucket, and your own keys would replace it.
 PASSED = ["WANDB_*", "PNPSCALE_STORAGE"]
 
 
-def submit(client: JobSubmissionClient, command: list[str], patterns: list[str]) -> str:
+def submit(client: JobSubmissionClient, command: list[str], parcel: Parcel, patterns: list[str]) -> str:
     settings = {
         name: value
         for name, value in os.environ.items()
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns) and not name.endswith("_DIR")
     }
     with tempfile.TemporaryDirectory() as folder:
+        directory = Path(folder) / "job"
+        for place, file in parcel.items():
+            (directory / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, directory / place)
         # Ray would put `env_vars` on its workers' command lines. Python imports this module as it starts.
         module = Path(folder) / "sitecustomize"
         module.mkdir()
@@ -38,7 +49,7 @@ def submit(client: JobSubmissionClient, command: list[str], patterns: list[str])
         return client.submit_job(
             entrypoint=shlex.join(command),
             runtime_env={
-                "working_dir": str(CHECKOUT),
+                "working_dir": str(directory),
                 "py_modules": [str(module)],
                 "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "120"},  # to save in; the default is 3
             },
@@ -68,16 +79,22 @@ def main() -> None:
         parser.error(f"pnpscale has no command '{arguments.command}'")
     address = arguments.address or os.environ.get("RAY_ADDRESS", "http://127.0.0.1:8265")
     os.environ["RAY_ADDRESS"] = address  # which Ray's client prefers to its argument
-    logging.disable(logging.INFO)  # Ray would list every file that it leaves out
+    os.environ["RAY_OVERRIDE_RUNTIME_ENV_DEFAULT_EXCLUDES"] = ""  # or it drops an input's folder named venv
+    logging.disable(logging.WARNING)  # Ray would advise .gitignore for every large file
+    parcel = gather(arguments.keys)
     try:
         client = JobSubmissionClient(address)
         command = ["python", "-m", f"pnpscale.{arguments.command}", *arguments.keys]
-        job = submit(client, command, PASSED + arguments.env)
+        job = submit(client, command, parcel, PASSED + arguments.env)
         print(f"Submitted {job}. If this terminal is lost, the job goes on.", flush=True)
         signal.signal(signal.SIGINT, lambda *_: client.stop_job(job))
         sys.exit(asyncio.run(follow(client, job)))
-    except (OSError, RuntimeError, AuthenticationError) as error:
-        sys.exit(f"error: {error}\nCheck the tunnel to {address}, and the token in ~/.ray/auth_token.")
+    except AuthenticationError as error:
+        sys.exit(f"error: {error}\nCheck that the token in ~/.ray/auth_token is the cluster's.")
+    except (ConnectionError, requests.ConnectionError, aiohttp.ClientError) as error:
+        sys.exit(f"error: {error}\nCheck the tunnel to {address}.")
+    except (OSError, RuntimeError) as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":
