@@ -19,10 +19,15 @@ address=$(scontrol show node "$SLURMD_NODENAME" | grep -oP 'NodeAddr=\K\S+'):$po
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled
 
-# usage: start_ray SRUN_OPTION... COMMAND...
 # Slurm sends SIGTERM to every process when it preempts or cancels a job, and Ray must last until the run has saved.
+# RHEL 8's env cannot block a signal, and Ray would undo an ignored one with its own handlers.
+block_term=(python -c 'import os, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+os.execvp(sys.argv[1], sys.argv[1:])')
+
+# usage: start_ray SRUN_OPTION... COMMAND...
 start_ray() {
-    env --block-signal=TERM srun --overlap --quiet --cpus-per-task="$SLURM_CPUS_ON_NODE" "$@" \
+    "${block_term[@]}" srun --overlap --quiet --cpus-per-task="$SLURM_CPUS_ON_NODE" "$@" \
         --block --num-cpus="$SLURM_CPUS_ON_NODE" --min-worker-port=0 --max-worker-port=0 \
         --dashboard-agent-listen-port=0 >/dev/null &
     steps+=("$SLURM_JOB_ID.${#steps[@]}")
@@ -33,7 +38,7 @@ trap 'scancel --signal=KILL "${steps[@]}" 2>/dev/null || true; rm -rf "$scratch"
 # A head that does not find this file in its home asks cloud metadata services where it is.
 echo '{}' >"$scratch/ray_bootstrap_config.yaml"
 start_ray --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" \
-    env --block-signal=TERM HOME="$scratch" PNPSCALE_REAL_HOME="$HOME" PYTHONUSERBASE="$(python -m site --user-base)" \
+    "${block_term[@]}" env HOME="$scratch" PNPSCALE_REAL_HOME="$HOME" PYTHONUSERBASE="$(python -m site --user-base)" \
     ray start --head --port="$port" --temp-dir="$scratch" --include-dashboard=false \
     --ray-client-server-port=$((port + 1))
 until ray health-check --address="$address" &>/dev/null; do
@@ -42,7 +47,7 @@ until ray health-check --address="$address" &>/dev/null; do
 done
 if ((others = SLURM_JOB_NUM_NODES - 1)); then
     start_ray --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" \
-        env --block-signal=TERM ray start --address="$address"
+        "${block_term[@]}" ray start --address="$address"
 fi
 
 # A requeued job keeps its number, so it resumes. The caller's keys come last, and win.
