@@ -42,13 +42,17 @@ def usable(resource: str) -> int:
 def require_capacity(config: TrainConfig, resource: str) -> None:
     """Refuse at once what cannot come, unless the user has said that nodes are worth waiting for."""
     least, most = config.cluster.min_workers or config.workers, capacity(resource)
-    # KubeRay sets this in every pod, and keeps its autoscaler's limits where a job cannot read them.
-    may_grow = "RAY_CLOUD_INSTANCE_ID" in os.environ and not (private_scratch() or _launcher_config())
-    if most < least and config.cluster.wait_seconds is None and not may_grow:
+    # KubeRay keeps its autoscaler's limits where a job cannot read them.
+    if most < least and config.cluster.wait_seconds is None and not _on_kubernetes():
         raise UserError(
             f"The run needs {least} {resource}s, one per worker, and there can be at most {most}. "
-            f"{advice(resource)} If more nodes will join, set cluster.wait_seconds."
+            f"{_ask_for_less(resource)} If more nodes will join, set cluster.wait_seconds."
         )
+
+
+def _on_kubernetes() -> bool:
+    """KubeRay sets this variable in every pod, and `ray up` on its nodes."""
+    return "RAY_CLOUD_INSTANCE_ID" in os.environ and not (private_scratch() or _launcher_config())
 
 
 def _launcher_config() -> dict[str, Any]:
@@ -58,4 +62,20 @@ def _launcher_config() -> dict[str, Any]:
 
 
 def advice(resource: str) -> str:
+    """For a run whose workers did not come in time."""
+    if "provider" in _launcher_config():
+        return (
+            "A new account's spot GPU quota is 0, and a zone can run out of spot nodes. "
+            "`infra/cluster.py check` shows the quota, and /tmp/ray/session_latest/logs/monitor.log on the "
+            f"head the cloud's answer. {_ask_for_less(resource)}"
+        )
+    if _on_kubernetes():
+        return (
+            "`kubectl describe pods` tells why a pod is pending, such as a lack of spot GPU quota. "
+            f"{_ask_for_less(resource)}"
+        )
+    return _ask_for_less(resource)
+
+
+def _ask_for_less(resource: str) -> str:
     return "Lower workers or cluster.min_workers" + (", or set device=cpu." if resource == "GPU" else ".")
