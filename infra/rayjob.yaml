@@ -12,12 +12,14 @@ kind: RayJob
 metadata:
   name: pnpscale
 spec:
-  # CHANGE. A relative path lies in PNPSCALE_STORAGE. A retry needs a fixed run.dir, in order to resume.
+  # CHANGE. A relative path lies in PNPSCALE_STORAGE. The same run.dir resumes.
   entrypoint: python -m pnpscale.train run.dir=runs/first device=cuda workers=8 cluster.min_workers=2
   runtimeEnvYAML: |
     env_vars:
       PNPSCALE_STORAGE: s3://BUCKET # CHANGE
-  backoffLimit: 5 # a lost head or driver gets a new cluster
+  # KubeRay cannot tell a mistake from a lost head, and would give each a new cluster. The driver itself
+  # replaces lost workers. After a lost head, delete this job and apply it again.
+  backoffLimit: 0
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 60
   rayClusterSpec:
@@ -33,8 +35,11 @@ spec:
       rayStartParams:
         num-cpus: "0" # keeps training off it
       template:
-        metadata: &labels
-          labels: { app.kubernetes.io/name: pnpscale }
+        metadata:
+          labels: &labels { app.kubernetes.io/name: pnpscale }
+          annotations: # node autoscalers leave the head where it is
+            cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+            karpenter.sh/do-not-disrupt: "true"
         spec:
           serviceAccountName: pnpscale
           containers:
@@ -51,7 +56,8 @@ spec:
         maxReplicas: 2 # CHANGE, with the pod's size below
         rayStartParams: {}
         template:
-          metadata: *labels
+          metadata:
+            labels: *labels
           spec:
             serviceAccountName: pnpscale
             tolerations: # allow GPU and spot nodes
