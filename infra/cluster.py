@@ -2,64 +2,127 @@
 """Create, reach or remove a Ray cluster with spot GPU workers on AWS or GCP."""
 
 import argparse
+import importlib
 import ipaddress
 import json
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from string import Template
+from types import ModuleType
 from typing import Any
 
 import yaml
 
-INFRA = Path(__file__).parent
-AWS_IMAGE = "/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from infra import registry
+from infra.common import Findings, Refused, Settings
+
+INFRA = Path(__file__).resolve().parent
 GCP_IMAGE = "projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2404-nvidia-580"
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+CHANGEABLE = ("max_nodes", "ssh_from")  # on a running cluster
 
-Settings = dict[str, Any]
+
+def check(settings: Settings) -> Findings:
+    """Raises if `up` should not start."""
+    saved = saved_settings(settings["name"])
+    if saved:
+        _refuse_changes(saved, settings)
+    found = cloud(settings, "check").check(settings, is_new=not saved)
+    if saved and found.facts.get("pinned_image") not in (None, saved["facts"].get("pinned_image")):
+        found.warnings.append(
+            f"The cluster keeps its image. For the present {saved['image']}, run down first."
+        )
+    found.problems += [
+        f"{program} was not found, and Ray needs it to set up the head."
+        for program in ("ssh", "ssh-keygen", "rsync")
+        if not shutil.which(program)
+    ]
+    _warn(found)
+    if found.problems:
+        raise Refused("\nerror: ".join(found.problems))
+    return found
+
+
+def _refuse_changes(saved: Settings, settings: Settings) -> None:
+    """Ray would replace the head, leave it behind in another region, or keep its old container."""
+    advice = f"Run `infra/cluster.py down --name {saved['name']}` first, or choose another --name."
+    if "facts" not in saved:
+        raise Refused(f"{saved['name']} was created by an earlier release. {advice}")
+    for key, value in settings.items():
+        if key not in CHANGEABLE and value != saved.get(key):
+            flag = key if key == "cloud" else f"--{key.replace('_', '-')}"
+            was = f"with {flag} {saved[key]}" if saved.get(key) else f"without {flag}"
+            raise Refused(f"{saved['name']} was created {was}, which cannot change. {advice}")
+
+
+def _warn(found: Findings) -> None:
+    for warning in found.warnings:
+        print(f"warning: {warning}", flush=True)
 
 
 def up(settings: Settings) -> None:
-    folder = saved_in(settings["name"])
+    found, folder = check(settings), saved_in(settings["name"])
+    # What was looked up stays as it was, since Ray replaces a head whose machine image has changed.
+    settings = {"facts": found.facts} | saved_settings(settings["name"]) | settings
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "settings.json").write_text(json.dumps(settings))  # first, so that down can undo half an up
-    if settings["cloud"] == "aws":
-        settings = settings | create_stack(settings)
-    else:
-        gcp_project("create", settings)
-    (folder / "ray.yaml").write_text(yaml.safe_dump(ray_config(settings), sort_keys=False))
-    subprocess.run([*RAY, "up", "--yes", "--no-config-cache", folder / "ray.yaml"], check=True)
+    values = settings | settings["facts"] | ssh_key(folder)
+    values |= cloud(settings, "resources").create(values)
+    file, started = folder / "ray.yaml", folder / "started"
+    # A newer checkout's templates, too, would make Ray replace the head.
+    config = yaml.safe_load(file.read_text()) if started.exists() else ray_config(values)
+    config["max_workers"] = config["available_node_types"]["gpu"]["max_workers"] = settings["max_nodes"]
+    file.write_text(yaml.safe_dump(config, sort_keys=False))
+    keep_jobs = ["--no-restart"] if started.exists() else []
+    subprocess.run([*RAY, "up", "--yes", "--no-config-cache", *keep_jobs, file], check=True)
+    started.touch()
+    _warn(found)  # again, below Ray's long output
     print(
         f"Next: infra/cluster.py tunnel --name {settings['name']}, and in another terminal launch/submit.py"
     )
 
 
 def down(name: str) -> None:
-    folder = saved_in(name)
-    settings = json.loads((folder / "settings.json").read_text())
-    if (folder / "ray.yaml").exists():
-        subprocess.run([*RAY, "down", "--yes", folder / "ray.yaml"], check=True)
-    if settings["cloud"] == "aws":
-        delete_stack(settings)
-    else:
-        gcp_project("delete", settings)
-    for file in ("ray.yaml", "settings.json"):
-        (folder / file).unlink(missing_ok=True)
+    settings = saved_settings(name)
+    cloud(settings, "resources").delete(settings)
+    shutil.rmtree(saved_in(name))
+
+
+def cloud(settings: Settings, part: str) -> ModuleType:
+    """Imported late, so that one cloud does not need the other's packages."""
+    return importlib.import_module(f"infra.{settings['cloud']}.{part}")
 
 
 def saved_in(name: str) -> Path:
     return Path.home() / ".config" / "pnpscale" / name
 
 
+def saved_settings(name: str) -> Settings:
+    file = saved_in(name) / "settings.json"
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+def ssh_key(folder: Path) -> Settings:
+    """Ray's own would outlast the cluster, and on GCP open every machine of the project."""
+    if not (key := folder / "key").exists():
+        subprocess.run(
+            ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "pnpscale", "-f", key], check=True
+        )
+    return {"private_key": str(key), "public_key": key.with_suffix(".pub").read_text().strip()}
+
+
 def ray_config(settings: Settings) -> dict[str, Any]:
     scheme = {"aws": "s3", "gcp": "gs"}[settings["cloud"]]
     values = settings | {
         "storage": f"{scheme}://{settings['bucket']}",
-        "registry": settings["image"].partition("/")[0],
-        "region": region(settings),
+        "registry": registry.split(settings["image"])[0],
+        "image": settings.get("pinned_image", settings["image"]),
     }
 
     def filled(part: Any) -> Any:
@@ -76,73 +139,6 @@ def ray_config(settings: Settings) -> dict[str, Any]:
         yaml.safe_load((INFRA / part / "ray.yaml").read_text()) for part in ("", settings["cloud"])
     )
     return filled(shared | own)
-
-
-def region(settings: Settings) -> str:
-    return settings.get("region") or settings["zone"].rpartition("-")[0]
-
-
-def create_stack(settings: Settings) -> Settings:
-    """Create or update the firewall and roles. Returns their names, and the machine image's."""
-    import boto3
-
-    aws = boto3.Session(region_name=settings["region"])
-    ami = settings["ami"] or aws.client("ssm").get_parameter(Name=AWS_IMAGE)["Parameter"]["Value"]
-    stacks, name = aws.client("cloudformation"), settings["name"]
-    parameters = {"Bucket": settings["bucket"], "SshFrom": settings["ssh_from"]}
-    stack = {
-        "StackName": name,
-        "TemplateBody": (INFRA / "aws" / "stack.yaml").read_text(),
-        "Parameters": [{"ParameterKey": key, "ParameterValue": value} for key, value in parameters.items()],
-        "Capabilities": ["CAPABILITY_IAM"],
-    }
-    try:
-        stacks.create_stack(**stack, Tags=[{"Key": "made-by", "Value": "pnpscale"}])
-        stacks.get_waiter("stack_create_complete").wait(StackName=name)
-    except stacks.exceptions.AlreadyExistsException:
-        own_stack(stacks, name)
-        try:
-            stacks.update_stack(**stack)
-            stacks.get_waiter("stack_update_complete").wait(StackName=name)
-        except stacks.exceptions.ClientError as error:
-            if "No updates" not in str(error):
-                raise
-    outputs = own_stack(stacks, name)["Outputs"]
-    return {"ami": ami} | {output["OutputKey"]: output["OutputValue"] for output in outputs}
-
-
-def delete_stack(settings: Settings) -> None:
-    import boto3
-
-    aws, name = boto3.Session(region_name=settings["region"]), settings["name"]
-    stacks = aws.client("cloudformation")
-    if not own_stack(stacks, name):
-        return
-    # The security group cannot go while a node that is shutting down still has it.
-    for node in aws.resource("ec2").instances.filter(
-        Filters=[{"Name": "tag:ray-cluster-name", "Values": [name]}]
-    ):
-        node.wait_until_terminated()
-    stacks.delete_stack(StackName=name)
-    stacks.get_waiter("stack_delete_complete").wait(StackName=name)
-
-
-def own_stack(stacks: Any, name: str) -> dict[str, Any]:
-    """Empty if there is none. Someone else's stack of that name must be neither changed nor deleted."""
-    try:
-        stack = stacks.describe_stacks(StackName=name)["Stacks"][0]
-    except stacks.exceptions.ClientError as error:
-        if "does not exist" in str(error):
-            return {}
-        raise
-    if {"Key": "made-by", "Value": "pnpscale"} not in stack.get("Tags", []):
-        sys.exit(f"error: the CloudFormation stack {name} is not pnpscale's. Choose another --name.")
-    return stack
-
-
-def gcp_project(action: str, settings: Settings) -> None:
-    values = settings["name"], settings["project"], region(settings), settings["bucket"], settings["ssh_from"]
-    subprocess.run([INFRA / "gcp" / "project.sh", action, *values], check=True)
 
 
 def matching(pattern: str, what: str) -> Callable[[str], str]:
@@ -163,6 +159,10 @@ def ssh_source(text: str) -> str:
     return str(network)
 
 
+def count(text: str) -> int:
+    return int(matching(r"\d+", "a number of nodes")(text))
+
+
 def parser() -> argparse.ArgumentParser:
     word = matching(r"[a-z0-9][a-z0-9.-]*", "a plain lower-case name")
     named = argparse.ArgumentParser(add_help=False)
@@ -173,21 +173,25 @@ def parser() -> argparse.ArgumentParser:
     shared.add_argument("--image", required=True, type=image, help="built from infra/Dockerfile")
     shared.add_argument("--bucket", required=True, type=word, help="the only one that nodes may use")
     shared.add_argument("--ssh-from", required=True, type=ssh_source, help="your IP address or network")
-    shared.add_argument("--max-nodes", default=2, type=int, help="the most GPU nodes (default: 2)")
+    shared.add_argument("--max-nodes", default=2, type=count, help="the most GPU nodes (default: 2)")
 
-    top = argparse.ArgumentParser(description=__doc__)
-    actions = top.add_subparsers(dest="action", required=True)
-    clouds = actions.add_parser("up", help="create or update").add_subparsers(dest="cloud", required=True)
-    aws = clouds.add_parser("aws", parents=[shared])
+    aws = argparse.ArgumentParser(add_help=False, parents=[shared])
     aws.add_argument("--region", required=True, type=word)
+    aws.add_argument("--zone", type=word, help="of all nodes (default: the first that offers the machine)")
     aws.add_argument("--machine", default="g6.12xlarge", type=word, help="(default: %(default)s)")
     aws.add_argument("--ami", type=word, help="(default: the latest Deep Learning Base AMI)")
-    gcp = clouds.add_parser("gcp", parents=[shared])
+    gcp = argparse.ArgumentParser(add_help=False, parents=[shared])
     gcp.add_argument("--project", required=True, type=word)
     gcp.add_argument("--zone", required=True, type=word)
     gcp.add_argument("--machine", default="g2-standard-48", type=word, help="(default: %(default)s)")
-    gcp.add_argument("--gpus", default=4, type=int, help="how many that machine has (default: 4)")
     gcp.add_argument("--disk-image", default=GCP_IMAGE, help="with NVIDIA driver 580 or later")
+
+    top = argparse.ArgumentParser(description=__doc__)
+    actions = top.add_subparsers(dest="action", required=True)
+    for action, text in {"check": "name what would stop up", "up": "check, then create or update"}.items():
+        clouds = actions.add_parser(action, help=text).add_subparsers(dest="cloud", required=True)
+        clouds.add_parser("aws", parents=[aws])
+        clouds.add_parser("gcp", parents=[gcp])
     actions.add_parser("tunnel", parents=[named], help="bring the job server to 127.0.0.1:8265")
     actions.add_parser("down", parents=[named], help="remove all but the bucket")
     return top
@@ -196,15 +200,20 @@ def parser() -> argparse.ArgumentParser:
 def main() -> None:
     settings = vars(parser().parse_args())
     action, name = settings.pop("action"), settings["name"]
-    if action != "up" and not (saved_in(name) / "settings.json").exists():
-        sys.exit(f"error: no cluster named {name} was created from this account. Check --name.")
     try:
-        if action == "up":
+        if action == "check":
+            check(settings)
+            print("The check found nothing that stops up.")
+        elif action == "up":
             up(settings)
+        elif not saved_settings(name):
+            raise Refused(f"No cluster named {name} was created from this computer. Check --name.")
         elif action == "down":
             down(name)
         else:
-            subprocess.run([*RAY, "dashboard", saved_in(name) / "ray.yaml"], check=True)
+            subprocess.run([*RAY, "dashboard", "--no-config-cache", saved_in(name) / "ray.yaml"], check=True)
+    except Refused as error:
+        sys.exit(f"error: {error}")
     except subprocess.CalledProcessError as error:
         sys.exit(error.returncode)
     except ModuleNotFoundError as error:

@@ -6,6 +6,10 @@ upscaling_speed: 64 # a run needs all its nodes at once
 idle_timeout_minutes: 5
 head_node_type: head
 
+auth:
+  ssh_user: ubuntu
+  ssh_private_key: ${private_key}
+
 docker:
   image: ${image}
   container_name: pnpscale
@@ -13,6 +17,7 @@ docker:
     - --env PNPSCALE_STORAGE=${storage}
     - --ulimit nofile=65536:65536
     - --ulimit memlock=-1
+  worker_run_options: ${devices} # for EFA or RDMA
 
 # The image has everything. Ray's defaults would install a nightly build.
 setup_commands: []

@@ -1,10 +1,8 @@
 provider:
   type: aws
   region: ${region}
+  availability_zone: ${node_zone} # traffic between zones is billed, and EFA cannot cross them
   cache_stopped_nodes: false # a stopped node's disk is still billed
-
-auth:
-  ssh_user: ubuntu
 
 # Does nothing unless the image is in ECR.
 initialization_commands:
@@ -16,15 +14,18 @@ available_node_types:
   head:
     resources: { CPU: 0 } # keeps training off it
     max_workers: 0
-    node_config: &node
-      InstanceType: m6i.xlarge
+    node_config:
+      <<: &node
+        ImageId: ${image_id}
+        KeyName: pnpscale-${name}
+        MetadataOptions: { HttpTokens: required }
+        BlockDeviceMappings:
+          - DeviceName: /dev/sda1
+            Ebs: { VolumeSize: 200, VolumeType: gp3, Encrypted: true, DeleteOnTermination: true }
+      InstanceType: ${head}
       IamInstanceProfile: { Arn: "${HeadProfile}" }
+      SubnetIds: ["${Subnet}"]
       SecurityGroupIds: ["${SecurityGroup}"]
-      ImageId: ${ami}
-      MetadataOptions: { HttpTokens: required }
-      BlockDeviceMappings:
-        - DeviceName: /dev/sda1
-          Ebs: { VolumeSize: 200, VolumeType: gp3, Encrypted: true, DeleteOnTermination: true }
   gpu:
     resources: {} # Ray looks them up
     min_workers: 0
@@ -33,4 +34,5 @@ available_node_types:
       <<: *node
       InstanceType: ${machine}
       IamInstanceProfile: { Arn: "${WorkerProfile}" }
+      NetworkInterfaces: ${interfaces}
       InstanceMarketOptions: { MarketType: spot }

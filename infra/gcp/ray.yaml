@@ -5,16 +5,16 @@ provider:
   availability_zone: ${zone}
   cache_stopped_nodes: false # a stopped node's disk is still billed
 
-auth:
-  ssh_user: ubuntu
-
 # Each command gets a new SSH session, so the later ones are in the docker group.
 initialization_commands:
   - sudo cloud-init status --wait || true
   - command -v docker || { sudo apt-get update && sudo apt-get install --yes docker.io; }
   - sudo usermod --append --groups docker ubuntu
-  - sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker
-  - case ${registry} in *.pkg.dev) gcloud auth configure-docker --quiet ${registry};; esac
+  # A repeated `up` runs these again, and restarting Docker would end the head's container.
+  - >-
+    sudo docker ps --quiet | grep --quiet .
+    || { sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker; }
+  - case ${registry} in *.pkg.dev | gcr.io | *.gcr.io) gcloud auth configure-docker --quiet ${registry};; esac
 
 available_node_types:
   head:
@@ -25,15 +25,22 @@ available_node_types:
       serviceAccounts:
         - email: ${name}-head@${project}.iam.gserviceaccount.com
           scopes: [https://www.googleapis.com/auth/cloud-platform]
+      metadata:
+        items:
+          - { key: ssh-keys, value: "ubuntu:${public_key}" }
+          - { key: block-project-ssh-keys, value: "true" }
+          - { key: enable-oslogin, value: "false" } # which would ignore the key
       networkInterfaces:
         - subnetwork: projects/${project}/regions/${region}/subnetworks/${name}
           accessConfigs: [{ name: External NAT, type: ONE_TO_ONE_NAT }]
       disks:
-        - boot: true
+        - &disk
+          boot: true
           autoDelete: true
           type: PERSISTENT
-          initializeParams:
+          initializeParams: &contents
             diskSizeGb: 200
+            diskType: zones/${zone}/diskTypes/pd-balanced
             sourceImage: ${disk_image}
   gpu:
     resources: { GPU: "${gpus}" }
@@ -45,4 +52,8 @@ available_node_types:
       serviceAccounts:
         - email: ${name}-worker@${project}.iam.gserviceaccount.com
           scopes: [https://www.googleapis.com/auth/cloud-platform]
+      networkInterfaces: ${interfaces}
+      disks:
+        - <<: *disk
+          initializeParams: { <<: *contents, diskType: "zones/${zone}/diskTypes/${disk}" }
       scheduling: { provisioningModel: SPOT, instanceTerminationAction: DELETE, onHostMaintenance: TERMINATE }
