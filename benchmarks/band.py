@@ -15,7 +15,8 @@ from scipy.special import expit, logit, ndtr, ndtri
 from pnpscale.band import Band, certify
 from pnpscale.band.certificate import certify_classes
 from pnpscale.config.band import BandConfig
-from pnpscale.tasks.pixel_scores import score_pixels
+from pnpscale.tasks.pixel_scores import score_pixels, sum_pixels
+from pnpscale.tasks.scores import Sums
 
 EPSILON, DELTA, REPEATS = 0.05, 0.1, 1000
 APART = 1.3  # in every simulation a class's logits are normal, with deviation 1, around ±APART
@@ -65,12 +66,9 @@ def ties(random: Random) -> Band:
 def masks(random: Random) -> Band:
     truth = random.random((300, 8, 8)) < random.uniform(0.05, 0.4, (300, 1, 1))
     logits = 0.8**0.5 * random.normal(size=(300, 1, 1)) + 0.2**0.5 * random.normal(size=truth.shape)
-    outputs = (
-        np.arange(300),
-        torch.from_numpy(logits + APART * (2 * truth - 1)),
-        torch.from_numpy(truth).byte(),
-    )
-    scores = score_pixels([outputs], truth.any((1, 2)).astype(np.uint8), np.arange(300), with_bins=True)
+    sums, shifted = Sums({"places": [np.arange(300)]}), torch.from_numpy(logits + APART * (2 * truth - 1))
+    sum_pixels(sums, shifted, torch.from_numpy(truth).byte(), with_bins=True)
+    scores = score_pixels(sums, np.arange(300), with_bins=True)
     return certify_classes(scores.units, BandConfig(), pixels=True)
 
 

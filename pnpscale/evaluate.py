@@ -5,9 +5,10 @@ from pnpscale.config.deploy import EvaluateConfig
 
 
 def main(config: EvaluateConfig) -> None:
+    from pnpscale.cluster.spread import workers_for
     from pnpscale.deploy.evaluate import evaluate
 
-    evaluate(config)
+    evaluate(config, workers_for(config, config.device))
 
 
 if __name__ == "__main__":

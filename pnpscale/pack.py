@@ -1,6 +1,5 @@
 """python -m pnpscale.pack: a user's cases and labels to audited shards."""
 
-import importlib
 import sys
 
 from pnpscale.config.cli import run_command
@@ -8,14 +7,10 @@ from pnpscale.config.pack import PackConfig
 
 
 def main(config: PackConfig) -> None:
+    from pnpscale.cluster.spread import workers_for
     from pnpscale.packing.pack import pack  # after parsing, so that --help and mistakes answer at once
 
-    # webdataset works without torch, which takes longer to import than a small set to pack.
-    if __name__ == "__main__" and "torch" not in sys.modules:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        importlib.import_module("webdataset")
-        del sys.modules["torch"]
-    pack(config)
+    pack(config, workers_for(config))
 
 
 if __name__ == "__main__":

@@ -5,9 +5,10 @@ from pnpscale.config.deploy import PredictConfig
 
 
 def main(config: PredictConfig) -> None:
+    from pnpscale.cluster.spread import workers_for
     from pnpscale.deploy.predict import write_predictions
 
-    write_predictions(config)
+    write_predictions(config, workers_for(config, config.device))
 
 
 if __name__ == "__main__":

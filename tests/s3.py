@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -24,6 +24,7 @@ class S3:
     dropped_after: float = 0.5  # the share of the body that arrives
     ranges: list[str] = field(default_factory=list)  # the Range header of each
     bytes_sent: int = 0
+    before_download: Callable[[], object] = lambda: None
 
 
 @contextmanager
@@ -75,6 +76,7 @@ def _with_faults(app, s3: S3):
     def serve(request):
         if request.method != "GET" or not request.path.endswith(s3.suffix):
             return app
+        s3.before_download()
         with lock:
             s3.ranges.append(request.headers.get("Range", ""))
             if s3.refusals:

@@ -104,7 +104,7 @@ def test_a_stored_run_that_was_stopped_ends_as_it_would_have(one_rank, tmp_path)
 def test_a_callers_rounding_neither_changes_scores_nor_is_changed():
     model, image = pnpscale.load(STORED / "2/classify"), np.arange(64, dtype=np.uint8).reshape(8, 8)
     expected, seen = model.predict(image)[0].probability, []
-    model._bundle.model.register_forward_hook(
+    model.bundle.model.register_forward_hook(
         lambda *_: seen.append(torch.backends.cuda.matmul.fp32_precision)
     )
     torch.set_float32_matmul_precision("medium")

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -58,7 +59,7 @@ def restore_home() -> None:
 
 
 @contextlib.contextmanager
-def private_ray(cpus: int) -> Iterator[None]:
+def private_ray(cpus: int, **options: Any) -> Iterator[None]:
     # Ray's socket paths must stay under 104 bytes, which rules out most values of TMPDIR.
     scratch = tempfile.mkdtemp(prefix="pnp", dir="/tmp")
     with contextlib.ExitStack() as stack:
@@ -73,7 +74,12 @@ def private_ray(cpus: int) -> Iterator[None]:
             stack.callback(ray.shutdown)
             stack.callback(_end_helpers, scratch)
             ray.init(
-                "local", num_cpus=cpus, include_dashboard=False, object_store_memory=2**27, _temp_dir=scratch
+                "local",
+                num_cpus=cpus,
+                include_dashboard=False,
+                object_store_memory=2**27,
+                _temp_dir=scratch,
+                **options,
             )
         restore_home()
         yield

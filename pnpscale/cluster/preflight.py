@@ -1,13 +1,12 @@
-"""Before training on a cluster: each node has the same code, reads the data, and writes the same run.dir."""
+"""Before work on a cluster: each node has the same code, reads the input, and writes the same folder."""
 
 import uuid
 from collections.abc import Callable, Collection
 from typing import Any
 
 import ray
+from upath import UPath
 
-from pnpscale.data.reader import check_shards
-from pnpscale.run.job import Job
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import reporting_outages, write_whole
 
@@ -17,7 +16,12 @@ INSTALL = "Install the same on every node. `--working-dir .` sends pnpscale itse
 
 
 def check_nodes(
-    job: Job, resource: str, while_waiting: Callable[[], None], checked: Collection[str] = ()
+    folder: UPath,
+    source: object,
+    read: Callable[[], None],
+    resource: str,
+    while_waiting: Callable[[], None],
+    checked: Collection[str] = (),
 ) -> set[str]:
     """Check and return the nodes that could host a worker. One that gets lost is passed over."""
     nodes = {
@@ -71,14 +75,14 @@ def check_nodes(
         INSTALL,
     )
     token = f".preflight-{uuid.uuid4().hex}"
-    write_whole(job.folder / token, b"")
+    write_whole(folder / token, b"")
     try:
-        faults = on_each(_storage_fault, job, token)
+        faults = on_each(_storage_fault, folder, token, source, read)
     finally:
-        (job.folder / token).unlink()
+        (folder / token).unlink()
     _refuse(
         [f"{nodes[node]} {fault}" for node, fault in faults.items() if fault],
-        "Put data.path and run.dir where every node has access: a bucket, or a shared file system.",
+        "Put the input and the output where every node has access: a bucket, or a shared file system.",
     )
     return set(nodes)
 
@@ -87,17 +91,17 @@ def _living() -> set[str]:
     return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
 
 
-def _storage_fault(job: Job, token: str) -> str:
-    attempt = f"write {job.folder}"
+def _storage_fault(folder: UPath, token: str, source: object, read: Callable[[], None]) -> str:
+    attempt = f"write {folder}"
     try:
-        with reporting_outages(job.folder):
-            if not (job.folder / token).exists():
-                return f"does not see the driver's files in {job.folder}"
-            reply = job.folder / f"{token}-{uuid.uuid4().hex}"
+        with reporting_outages(folder):
+            if not (folder / token).exists():
+                return f"does not see the driver's files in {folder}"
+            reply = folder / f"{token}-{uuid.uuid4().hex}"
             write_whole(reply, b"")
             reply.unlink()
-        attempt = f"read {job.dataset.root}"
-        check_shards(job.dataset)
+        attempt = f"read {source}"
+        read()
     except (OSError, UserError) as error:
         return f"cannot {attempt}: {str(error).splitlines()[0]}"
     return ""

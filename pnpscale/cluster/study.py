@@ -10,6 +10,7 @@ from pnpscale.cluster.connection import connected, on_cluster
 from pnpscale.cluster.launch import output_to
 from pnpscale.cluster.signals import Signals
 from pnpscale.config.study import StudyConfig
+from pnpscale.data.reader import check_shards
 from pnpscale.run.job import Job, run_folder
 from pnpscale.studies.claim import Claim
 from pnpscale.studies.plan import RECORD, baseline, planned
@@ -61,7 +62,9 @@ def _run(config: StudyConfig, base: Job, lease: Lease, signals: Signals, termina
     say(f"{cost}\nRunning {slots} at a time, in {base.folder}")
     runner = tune.TrialRunner(base.folder, lease.new_term(), resource, slots)
     if on_cluster(config.cluster):
-        preflight.check_nodes(base, resource, lease.check)
+        preflight.check_nodes(
+            base.folder, base.dataset.root, partial(check_shards, base.dataset), resource, lease.check
+        )
     ended, seconds, looked = Counter[str](), dict[str, float](), 0.0
 
     def watch() -> None:

@@ -11,8 +11,11 @@ from ray.train.collective import barrier, broadcast_from_rank_zero
 from pnpscale.cluster.local import private_scratch
 from pnpscale.cluster.preflight import check_nodes
 from pnpscale.cluster.signals import Signals
+from pnpscale.cluster.spread import RayWorkers
 from pnpscale.cluster.supply import advice, require_capacity, usable, worker_resource
 from pnpscale.cluster.workers import MAX_THREADS, Event, WorkersLost, report, run_on_workers
+from pnpscale.config.cluster import SpreadConfig
+from pnpscale.data.reader import check_shards
 from pnpscale.run.job import Job
 from pnpscale.run.progress import Display
 from pnpscale.system import lease as leases
@@ -20,7 +23,7 @@ from pnpscale.system import ranks
 from pnpscale.system.cores import usable_cores
 from pnpscale.system.errors import UserError
 
-WAIT_SECONDS, LOOK_SECONDS = 900, 2
+LOOK_SECONDS = 2
 
 
 class _Signalled(Exception):
@@ -43,6 +46,7 @@ class Supervisor:
         require_capacity(job.config, self._resource)
         with contextlib.suppress(_Signalled):
             self._check_nodes()
+            self._encode_ahead()
             while not (job.finished or self._signals.caught):
                 furthest, work = self._display.furthest, partial(_train, job, self._lease.new_term())
                 workers = most if self._least == most else (self._least, most)
@@ -60,6 +64,17 @@ class Supervisor:
                     if not (retries and self._display.furthest > furthest):
                         raise self._given_up(error) from None
         self._display.update()
+
+    def _encode_ahead(self) -> None:
+        """One machine's workers share their cache anyway, and a GPU needs none."""
+        if self._resource == "CPU" and not private_scratch() and self._job.start.inputs.preprocessing.encoder:
+            from pnpscale.engine.token_cache import encode_ahead
+
+            workers = RayWorkers(SpreadConfig(cluster=self._cluster), "cpu", is_connected=True)
+            for _ in encode_ahead(self._job, workers):
+                self._lease.check()
+                if self._signals.caught:
+                    raise _Signalled
 
     def _given_up(self, error: Exception) -> UserError:
         folder, retries = self._job.folder, self._cluster.retries
@@ -95,11 +110,19 @@ class Supervisor:
 
     def _check_nodes(self) -> None:
         if not private_scratch():
-            self._checked |= check_nodes(self._job, self._resource, self._lease.check, self._checked)
+            data = self._job.dataset
+            self._checked |= check_nodes(
+                self._job.folder,
+                data.root,
+                partial(check_shards, data),
+                self._resource,
+                self._lease.check,
+                self._checked,
+            )
 
     def _check_patience(self) -> None:
         """Ray would wait for ever."""
-        patience = WAIT_SECONDS if self._cluster.wait_seconds is None else self._cluster.wait_seconds
+        patience = self._cluster.patience
         if self._workers or (free := usable(self._resource)) >= self._least:
             return
         shortage = f"{free} of the {self._least} {self._resource}s that the run needs are free"

@@ -13,8 +13,9 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 from upath import UPath
 
+from pnpscale.cluster.background import in_background
 from pnpscale.cluster.local import private_scratch, restore_home
-from pnpscale.cluster.workers import POLL_SECONDS, Event, WorkersLost, in_background, report, run_on_workers
+from pnpscale.cluster.workers import POLL_SECONDS, Event, WorkersLost, report, run_on_workers
 from pnpscale.studies.search import RUNGS, Search, may_be_stopped
 from pnpscale.studies.trials import Trial
 from pnpscale.system import lease as leases

@@ -4,7 +4,6 @@ import json
 import os
 import socket
 import tempfile
-import threading
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -23,6 +22,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.train.v2.api.exceptions import RayTrainError
 from upath import UPath
 
+from pnpscale.cluster.background import in_background
 from pnpscale.cluster.local import private_scratch, restore_home
 from pnpscale.system.cores import usable_cores
 from pnpscale.system.errors import NotConnected, Unreachable, UserError
@@ -176,20 +176,6 @@ def _free_endpoint(address: str) -> str:
     is_v6 = ":" in address
     with socket.create_server((address, 0), family=socket.AF_INET6 if is_v6 else socket.AF_INET) as probe:
         return f"tcp://{f'[{address}]' if is_v6 else address}:{probe.getsockname()[1]}"
-
-
-def in_background[Value](action: Callable[[], Value]) -> Future[Value]:
-    """Unlike an executor's, this thread does not hold up the exit after Ctrl-C."""
-    future: Future[Value] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(action())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def _cause(by_rank: dict[int, Exception]) -> Exception:

@@ -1,8 +1,8 @@
 """The `cluster.*` keys: where workers run, and what happens when one is lost."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
-from pnpscale.config.schema import setting
+from pnpscale.config.schema import section, setting
 
 
 @dataclass
@@ -20,3 +20,23 @@ class ClusterConfig:
     lease_seconds: float = setting(
         30.0, "How long after its last sign of life a command keeps others out of run.dir.", least=6
     )
+
+    @property
+    def patience(self) -> float:
+        return 900 if self.wait_seconds is None else self.wait_seconds
+
+
+@dataclass
+class SpreadConfig:
+    """The keys of a command that can run on Ray Data."""
+
+    UNUSED = ("cluster.min_workers", "cluster.lease_seconds", "cluster.retries")
+
+    _: KW_ONLY
+    workers: int | None = setting(
+        None,
+        "More than 1 spreads the work over so many Ray workers, each with a core or a GPU. "
+        "Default: all that a cluster has, or else this machine without Ray.",
+        least=1,
+    )
+    cluster: ClusterConfig = section(ClusterConfig)

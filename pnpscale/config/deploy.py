@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pnpscale.config.band import BandConfig
+from pnpscale.config.cluster import SpreadConfig
 from pnpscale.config.pack import decimal_mark
 from pnpscale.config.schema import REQUIRED, section, setting
 
@@ -24,7 +25,7 @@ class PackedData:
 
 
 @dataclass
-class PredictConfig:
+class PredictConfig(SpreadConfig):
     """Answer P, not-P or undecided for every image or table row, in out/predictions.csv.
 
     A segmentation model also writes its best masks to out/masks/, where 255 is P and 0 is not-P, and to
@@ -41,7 +42,7 @@ class PredictConfig:
 
 
 @dataclass
-class EvaluateConfig:
+class EvaluateConfig(SpreadConfig):
     """Measure a model on labelled cases, and check its certificate against them.
 
     Writes metrics.json, cases.csv and report.html.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from pnpscale.config.cluster import SpreadConfig
 from pnpscale.config.schema import REQUIRED, setting
 
 
@@ -11,7 +12,7 @@ def decimal_mark() -> Any:
 
 
 @dataclass
-class PackConfig:
+class PackConfig(SpreadConfig):
     """Check images or table rows, split them without leakage, and write the shards that train reads."""
 
     source: str = setting(
@@ -111,4 +112,6 @@ class PackConfig:
     folds: int = setting(5, "The number of cross-validation folds.", least=2)
     seed: int = setting(0, "Decides the splits and the order in the shards.", least=0)
     skip_bad: bool = setting(False, "Leave out and list the files that have problems, instead of stopping.")
-    workers: int | None = setting(None, "Processes that read images; by default one per core.", least=1)
+    compress: bool | None = setting(
+        None, "Compress images and masks without loss. By default, if out is in an object store."
+    )

@@ -32,6 +32,11 @@ def leave_job_directory(config: Any) -> None:
             assign(config, key, job_location(value or new_run_dir()))
 
 
+def for_workers(location: str) -> str:
+    """Each worker of a job has its own copy of what came along, under the same relative path."""
+    return location if in_job() else str(locate(location))
+
+
 def job_location(location: str) -> str:
     """Where a path lies for a Ray job, whose own directory is a temporary copy. Unchanged outside a job."""
     if not in_job() or "://" in location:

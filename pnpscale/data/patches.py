@@ -9,9 +9,9 @@ from functools import lru_cache
 import numpy as np
 
 from pnpscale.data.dataset import Dataset
-from pnpscale.data.reader import CACHE_BYTES, CONNECTIONS, Arrays, Decoder, SplitReader, stored_array
+from pnpscale.data.reader import CACHE_BYTES, Arrays, Decoder, SplitReader, stored_array
 from pnpscale.decode.labels import Label
-from pnpscale.system.storage import read_bytes
+from pnpscale.system.storage import CONNECTIONS, read_bytes
 
 FOREGROUND = 0.5  # the share of patches that are drawn around P
 READ_WHOLE = 2**23  # bytes. Of a larger sample only the patch's rows are read, so its checksum is not.

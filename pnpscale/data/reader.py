@@ -1,12 +1,9 @@
 """Sample numbers to arrays, checked against the index. Neighbours that are due soon share a read."""
 
+import hashlib
 import itertools
 import math
-import os
-import shutil
-import tempfile
 import threading
-import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,19 +13,20 @@ import numpy as np
 from upath import UPath
 from zlib_ng import zlib_ng
 
+from pnpscale.data.compression import expanded
 from pnpscale.data.dataset import SPLITS, Dataset, Shard, fingerprint_of
 from pnpscale.data.order import RUN
+from pnpscale.data.record_cache import RecordCache
 from pnpscale.system.errors import Unreachable, UserError
-from pnpscale.system.storage import is_local, read_bytes, reporting_outages
+from pnpscale.system.storage import CONNECTIONS, is_local, read_bytes, reporting_outages
 
 CACHE_BYTES = 512 * 2**20
-DISK_CACHE_BYTES = 16 * 2**30
+DISK_CACHE_BYTES = 64 * 2**30  # on each machine
 _LARGE_SAMPLE = 256 * 2**10  # worth a read of its own; a run of them per lane would not fit in memory
 _LOCAL_READ = 2**20  # bytes. Requests cost little there, and holding more for each lane is slower.
 _MEMBERS_BYTES = 2**24
 _SPARE = 0.25  # the unwanted bytes that may be read to save requests, as a share of the wanted ones
 _CASE_OVERHEAD = 256  # Python's bytes for each cached case
-CONNECTIONS = 10  # botocore's pool
 
 Arrays = dict[str, np.ndarray]
 Case = Arrays | np.ndarray  # with an entry, or a field, per input
@@ -41,6 +39,7 @@ class Decoder(ABC):
 
     member: str
     layout: list[tuple[str, str, tuple[int, ...]]]  # the name, type and shape of each array
+    settings: object = None  # all else that decides what it makes of a sample
     cached = False  # it needs to be told each sample's number, as `cases`
     sorts_by_length = False  # a batch is padded to its longest case, so like lengths belong together
 
@@ -84,14 +83,22 @@ class SplitReader:
         self.index, self._split, self.decoders = dataset.index(split), split, decoders
         self.dataset, self._paths = dataset, dataset.shard_paths(split)
         self._layout = np.dtype([array for decoder in decoders for array in decoder.layout])
-        self._numbers = dataset.numbers(split) if any(decoder.cached for decoder in decoders) else None
         self._cache: OrderedDict[int, Case] = OrderedDict()
         self._cache_lock = threading.Lock()
         self._most_cached = CACHE_BYTES // (self._layout.itemsize + _CASE_OVERHEAD)
         slow = dataset.foreign or not all(map(is_local, self._paths))
         fitting = RUN if slow else min(max(_LOCAL_READ // (self._layout.itemsize + 1), RUN // 4), RUN)
         self._run = 2 ** int(math.log2(fitting)) if self._layout.itemsize < _LARGE_SAMPLE else 1
-        self._disk = _DiskCache(self._layout.itemsize) if slow and decoders else None
+        made = (
+            dataset.fingerprint,
+            str(dataset.root),
+            self._layout,
+            [decoder.settings for decoder in decoders],
+        )
+        name = hashlib.sha256(repr(made).encode()).hexdigest()[:16]
+        self._disk = RecordCache(name, most_bytes=DISK_CACHE_BYTES) if slow and decoders else None
+        self._tells_numbers = any(decoder.cached for decoder in decoders)
+        self._numbers = dataset.numbers(split) if self._disk or self._tells_numbers else np.zeros(0, int)
         # Where a record is little more than its case, a view of it spares a copy.
         record_bytes = self.index["record"]["size"].max(initial=0)
         self._keeps_records = not slow and record_bytes < 1.1 * self._layout.itemsize
@@ -114,7 +121,7 @@ class SplitReader:
             rows = self.index[samples[start : start + at_once]]
             spans = zip(*(rows[name].tolist() for name in names), strict=True)
             for own, record in zip(spans, self._records(rows), strict=True):
-                yield [record[offset : offset + size] for offset, size in own]
+                yield [expanded(record[offset : offset + size]) for offset, size in own]
 
     def stream(
         self, batches: Iterable[np.ndarray], seeds: Iterable[np.ndarray] | None = None
@@ -165,12 +172,16 @@ class SplitReader:
             members[name] = np.empty((len(samples), *self._layout[name].shape), self._layout[name].base)
             for slot, sample in enumerate(samples.tolist()):
                 members[name][slot] = cases[sample][name]
-        members |= {} if self._numbers is None else {"cases": self._numbers[samples]}
+        members |= {"cases": self._numbers[samples]} if self._tells_numbers else {}
         return members | {"labels": self.index["labels" if self.dataset.questions else "label"][samples]}
 
     def _load(self, samples: list[int]) -> Cases:
-        on_disk = {sample: self._disk.get(sample) for sample in samples} if self._disk else {}
-        cases: Cases = {each: np.ndarray((), self._layout, kept) for each, kept in on_disk.items() if kept}
+        cases: Cases = {}
+        for sample in samples if self._disk else ():
+            if self._disk and self._disk.get(
+                0, self._numbers[sample], kept := np.empty(self._layout.itemsize, np.uint8)
+            ):
+                cases[sample] = np.ndarray((), self._layout, kept.data)
         if lacking := [sample for sample in samples if sample not in cases]:
             rows = self.index[lacking]
             for sample, row, record in zip(lacking, rows, self._records(rows), strict=True):
@@ -178,14 +189,16 @@ class SplitReader:
                 if not self._keeps_records:
                     cases[sample] = np.array(tuple(map(inputs.get, self._layout.names or ())), self._layout)
                 if self._disk:
-                    self._disk.put(sample, np.asarray(cases[sample]).tobytes())
+                    self._disk.put(
+                        0, self._numbers[sample], np.asarray(cases[sample]).reshape(1).view(np.uint8)
+                    )
         return cases
 
     def _inputs(self, row: np.void, record: memoryview) -> Arrays:
         case: Arrays = {}
         for decoder in self.decoders:
             offset, size = row[decoder.member].tolist()
-            case |= decoder.decode(record[offset : offset + size], self.dataset)
+            case |= decoder.decode(expanded(record[offset : offset + size]), self.dataset)
         return case
 
     def _records(self, rows: np.ndarray) -> Iterator[memoryview]:
@@ -209,26 +222,3 @@ class SplitReader:
                         f"Shard {path} has changed since it was packed. Restore it or pack again."
                     )
                 yield record
-
-
-class _DiskCache:
-    """The first cases that fit, in a nameless file. Epochs are shuffled, so eviction would gain nothing."""
-
-    def __init__(self, case_bytes: int) -> None:
-        self._file, self._case_bytes = tempfile.TemporaryFile(), case_bytes  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        # Each rank of a node has a cache of its own.
-        self._slots = min(DISK_CACHE_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 16) // case_bytes
-        self._offsets: dict[int, int] = {}
-        self._lock = threading.Lock()
-
-    def get(self, sample: int) -> bytes | None:
-        offset = self._offsets.get(sample)
-        return None if offset is None else os.pread(self._file.fileno(), self._case_bytes, offset)
-
-    def put(self, sample: int, content: bytes) -> None:
-        with self._lock:
-            if sample not in self._offsets and len(self._offsets) < self._slots:
-                offset = len(self._offsets) * self._case_bytes
-                if os.pwrite(self._file.fileno(), content, offset) == len(content):
-                    self._offsets[sample] = offset

@@ -26,33 +26,33 @@ class Subset:
         labels_from = np.random.default_rng([seed, 3]).permutation(samples) if shuffle_labels else samples
         times = np.array(repeats)[reader.index["label"][labels_from]] if repeats else 1
         self.in_patches = reader.in_patches
-        self._reader, self._samples = reader, samples.repeat(times)
+        self._reader, self.samples = reader, samples.repeat(times)
         self._labels_from = labels_from.repeat(times) if shuffle_labels else None
-        self.index, self.decoders, self.dataset = reader.index[self._samples], reader.decoders, reader.dataset
+        self.index, self.decoders, self.dataset = reader.index[self.samples], reader.decoders, reader.dataset
         for name in {"label", "labels"}.intersection(self.index.dtype.names or ()):
             self.index[name] = reader.index[name][labels_from.repeat(times)]
 
     def sources(self) -> list[str]:
         sources = self._reader.sources()
-        return [sources[sample] for sample in self._samples]
+        return [sources[sample] for sample in self.samples]
 
     def __len__(self) -> int:
-        return len(self._samples)
+        return len(self.samples)
 
     def members(self, samples: np.ndarray, *names: str) -> Iterator[list[memoryview]]:
         """Of the samples whose labels these have."""
         return self._reader.members(
-            (self._samples if self._labels_from is None else self._labels_from)[samples], *names
+            (self.samples if self._labels_from is None else self._labels_from)[samples], *names
         )
 
     def stream(
         self, batches: Iterable[np.ndarray], seeds: Iterable[np.ndarray] | None = None
     ) -> Iterator[Arrays]:
         if self._labels_from is None:
-            return self._reader.stream((self._samples[batch] for batch in batches), seeds)
+            return self._reader.stream((self.samples[batch] for batch in batches), seeds)
         own, others = (
             self._reader.stream(map(samples.__getitem__, copy))
-            for samples, copy in zip((self._samples, self._labels_from), itertools.tee(batches), strict=True)
+            for samples, copy in zip((self.samples, self._labels_from), itertools.tee(batches), strict=True)
         )
         return (
             first | {name: second[name] for name in ("labels", "masks") if name in second}

@@ -1,39 +1,38 @@
 """Samples to WebDataset shards with an index beside them."""
 
-import dataclasses
-import io
+import importlib
 import itertools
 import json
 import math
+import sys
 import tarfile
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
 from upath import UPath
 from zlib_ng import zlib_ng
 
+from pnpscale.data.compression import npy_bytes, shrunk
 from pnpscale.data.dataset import (
     INDEX,
-    MASK_INDEX,
-    ROW_INDEX,
     SPLITS,
-    VOLUME_INDEX,
     Dataset,
     Preprocessing,
     Shard,
     Split,
     fingerprint_of,
-    with_questions,
 )
-from pnpscale.data.row_encoding import RowEncoding
 from pnpscale.decode.cells import Cells
 from pnpscale.decode.labels import Label
 from pnpscale.system.storage import make_folder, write_whole
 
 SHARD_BYTES = 256 * 2**20
+_IMPORTING = threading.Lock()
 _POWERS = (np.arange(256) / 255) ** np.array([[1], [2]])
 
 
@@ -50,30 +49,38 @@ class Sample:
     places: tuple[Any, ...] = ()  # a volume's shape and points, as the index has them
 
 
+Written = tuple[list[Shard], np.ndarray]  # a split's shards and its index
+
+
 def write_dataset(
     root: UPath,
     task: str,
     positive: list[str],
     splits: Mapping[str, Iterable[Sample]],
     shard_bytes: int = SHARD_BYTES,
-    encoding: RowEncoding | None = None,
-    with_truth: bool = False,
-    questions: Sequence[str] = (),
-    volumes: Preprocessing | None = None,
 ) -> Dataset:
-    """Write shards and indexes. The folder is complete once the caller commits the result."""
+    """For generated images. The folder is complete once the caller commits the result."""
     make_folder(root)
     statistics, written = PixelStatistics(), {}
-    of_masks = VOLUME_INDEX if volumes else MASK_INDEX
-    layout = with_questions(ROW_INDEX if encoding else of_masks if with_truth else INDEX, len(questions))
     for name in SPLITS:
-        samples = iter(splits.get(name, ()))
-        counted = map(statistics.add, samples) if name == "train" and not volumes else samples
-        written[name] = _write_split(root, name, counted, shard_bytes, layout)
-    preprocessing = volumes or dataclasses.replace(statistics.result(), rows=encoding)
-    return dataclasses.replace(
-        write_indexes(root, task, positive, preprocessing, written), questions=list(questions)
-    )
+        samples, shards = list(splits.get(name, ())), list[tuple[Shard, np.ndarray]]()
+        for sample in samples if name == "train" else ():
+            statistics.add(sample.image)
+        each = -(-shard_bytes // _spans(_members(samples[0], False))[0]) if samples else 1
+        for number, own in enumerate(itertools.batched(samples, each)):
+            shards.append(write_shard(root / shard_name(name, number), own, INDEX))
+        written[name] = numbered_shards(shards, INDEX)
+    return write_indexes(root, task, positive, statistics.result(), written)
+
+
+def shard_name(split: str, number: int) -> str:
+    return f"{split}-{number:06d}.tar"
+
+
+def numbered_shards(shards: Sequence[tuple[Shard, np.ndarray]], layout: np.dtype) -> Written:
+    index = np.concatenate([np.zeros(0, layout), *(own for _, own in shards)])
+    index["shard"] = np.repeat(np.arange(len(shards)), [len(own) for _, own in shards] or 0)
+    return [shard for shard, _ in shards], index
 
 
 def write_indexes(
@@ -81,7 +88,7 @@ def write_indexes(
     task: str,
     positive: list[str],
     preprocessing: Preprocessing,
-    written: Mapping[str, tuple[list[Shard], np.ndarray]],
+    written: Mapping[str, Written],
 ) -> Dataset:
     splits = {}
     for name, (shards, index) in written.items():
@@ -92,79 +99,87 @@ def write_indexes(
     return Dataset(root, task, has_masks, positive, preprocessing, splits, fingerprint_of(indexes))
 
 
-def _write_split(
-    root: UPath, split: str, samples: Iterator[Sample], shard_bytes: int, layout: np.dtype
-) -> tuple[list[Shard], np.ndarray]:
-    from webdataset import TarWriter  # imports torch
-
-    shards: list[Shard] = []
-    rows = []
-    for first in samples:
-        with tempfile.TemporaryFile() as file:
-            own: list[tuple[Any, ...]] = []
-            end = 0
-            with TarWriter(file, "", "", encoder=False, mtime=0) as tar:
-                for sample in itertools.chain([first], samples):
-                    members = _members(sample)
-                    tar.write({"__key__": sample.key, **members})
-                    size, spans = _spans(members)
-                    each = [sample.labels] if sample.labels else []
-                    own.append(
-                        (end, size, *spans[:2], sample.label, sample.group, *spans[2:], *sample.places, *each)
-                    )
-                    if (end := end + size) >= shard_bytes:
-                        break
-            file.seek(0)
-            with (root / f"{split}-{len(shards):06d}.tar").open("wb") as shard:
-                for start, size, *rest in own:
-                    shard.write(record := file.read(size))
-                    rows.append((len(shards), (start, size, zlib_ng.crc32(record)), *rest))
-                shard.write(file.read())
-            shards.append(Shard(f"{split}-{len(shards):06d}.tar", file.tell()))
-    return shards, np.array(rows, layout)
+@cache
+def webdataset() -> Any:
+    """It works without torch, which takes longer to import than a small set to pack."""
+    with _IMPORTING:
+        if "torch" in sys.modules:
+            return importlib.import_module("webdataset")
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            return importlib.import_module("webdataset")
+        finally:  # whoever imports it next gets all of it
+            for name in [name for name in sys.modules if name.partition(".")[0] in ("torch", "webdataset")]:
+                del sys.modules[name]
 
 
-def _members(sample: Sample) -> dict[str, bytes]:
+def write_shard(
+    path: UPath, samples: Iterable[Sample], layout: np.dtype, compress: bool = False
+) -> tuple[Shard, np.ndarray]:
+    own, rows, end = list[tuple[Any, ...]](), [], 0
+    with tempfile.TemporaryFile() as file:
+        with webdataset().TarWriter(file, "", "", encoder=False, mtime=0) as tar:
+            for sample in samples:
+                members = _members(sample, compress)
+                tar.write({"__key__": sample.key, **members})
+                size, spans = _spans(members)
+                each = [sample.labels] if len(sample.labels) > 1 else []
+                own.append(
+                    (end, size, *spans[:2], sample.label, sample.group, *spans[2:], *sample.places, *each)
+                )
+                end += size
+        file.seek(0)
+        with path.open("wb") as shard:
+            for start, size, *rest in own:
+                shard.write(record := file.read(size))
+                rows.append((0, (start, size, zlib_ng.crc32(record)), *rest))
+            shard.write(file.read())
+        return Shard(path.name, file.tell()), np.array(rows, layout)
+
+
+def _members(sample: Sample, compress: bool) -> dict[str, bytes]:
     members = {
         "cls": b"%d" % sample.label,
-        "labels.npy": npy_bytes(np.array(sample.labels, np.uint8)) if sample.labels else None,
-        "image.npy": None if sample.image is None else npy_bytes(sample.image),
-        "mask.npy": None if sample.mask is None else npy_bytes(sample.mask),
+        "labels.npy": npy_bytes(np.array(sample.labels, np.uint8)) if len(sample.labels) > 1 else None,
         "json": None if sample.row is None else json.dumps(sample.row).encode(),
         "truth.npz": sample.truth,
     }
+    for name, array in (("image", sample.image), ("mask", sample.mask)):
+        if array is not None:
+            small = compress and shrunk(array)
+            members |= {f"{name}.zst": small} if small else {f"{name}.npy": npy_bytes(array)}
     return {name: content for name, content in members.items() if content is not None}
 
 
 def _spans(members: dict[str, bytes]) -> tuple[int, list[tuple[int, int]]]:
     """A sample's bytes in the tar, and where its image, its mask and any row or truth lie among them."""
-    size, spans = 0, dict.fromkeys(("image.npy", "mask.npy"), (0, 0))
+    size, spans = 0, dict.fromkeys(("image", "mask"), (0, 0))
     for name, content in sorted(members.items()):  # as webdataset writes them
-        spans[name] = size + tarfile.BLOCKSIZE, len(content)
+        spans[name.partition(".")[0]] = size + tarfile.BLOCKSIZE, len(content)
         size += tarfile.BLOCKSIZE + len(content) + -len(content) % tarfile.BLOCKSIZE
-    return size, [span for name, span in spans.items() if name not in ("cls", "labels.npy")]
+    return size, [span for name, span in spans.items() if name not in ("cls", "labels")]
 
 
-def npy_bytes(array: np.ndarray) -> bytes:
-    buffer = io.BytesIO()
-    np.save(buffer, np.ascontiguousarray(array), allow_pickle=False)
-    return buffer.getvalue()
-
-
+@dataclass
 class PixelStatistics:
-    def __init__(self) -> None:
-        self.count, self.shape, self.moments = 0, [0, 0], np.zeros((2, 1))
+    count: int = 0
+    shape: list[int] = field(default_factory=lambda: [0, 0])
+    moments: np.ndarray = field(default_factory=lambda: np.zeros((2, 1)))
 
-    def add(self, sample: Sample) -> Sample:
-        if sample.image is None:
-            return sample
-        *self.shape, channels = sample.image.shape
-        counts = np.stack(
-            [np.bincount(sample.image[..., at].ravel(), minlength=256) for at in range(channels)]
-        )
-        self.moments = self.moments + _POWERS @ counts.T / math.prod(self.shape)
-        self.count += 1
-        return sample
+    def add(self, image: np.ndarray | None) -> None:
+        """Volumes are scaled by their plan instead."""
+        if image is not None and image.dtype == np.uint8:
+            *shape, channels = image.shape
+            counts = np.stack([np.bincount(image[..., at].ravel(), minlength=256) for at in range(channels)])
+            self.join(PixelStatistics(1, shape, _POWERS @ counts.T / math.prod(shape)))
+
+    def join(self, other: "PixelStatistics") -> None:
+        if other.count:
+            self.count, self.shape, self.moments = (
+                self.count + other.count,
+                other.shape,
+                self.moments + other.moments,
+            )
 
     def result(self) -> Preprocessing:
         if not self.count:

@@ -1,6 +1,7 @@
 """A table's rows as the model takes them, for `pack` and `predict` alike."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -17,16 +18,27 @@ MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
 
 
 def read_cells(
-    table: Table, kinds: Mapping[str, str], decimal: str | None, usual: str | None = None
-) -> Iterator[tuple[Cells, str]]:
-    """Each row's fields and texts, and what is wrong with it, if anything. `kinds` is by column."""
-    if missing := [name for name in kinds if name not in table.columns]:
+    blocks: Callable[[], Iterable[Table]],
+    kinds: Mapping[str, str],
+    decimal: str | None,
+    usual: str | None = None,
+) -> Iterator[tuple[Table, int, Cells, str]]:
+    """Each row's block and number, its fields and texts, and what is wrong with it. `kinds` is by column."""
+    tables = iter(blocks())
+    first = next(tables)
+    if missing := [name for name in kinds if name not in first.columns]:
         raise UserError(
-            f"{table.name} lacks the column {short_list(missing, 30)}. "
-            f"It has: {short_list(table.columns, 30)}."
+            f"{first.name} lacks the column {short_list(missing, 30)}. "
+            f"It has: {short_list(first.columns, 30)}."
         )
-    numeric = (cell for name, kind in kinds.items() if kind == "number" for cell in set(table.columns[name]))
-    numbers = Numbers(table.name, numeric, table.separator, decimal, usual)
+
+    def numeric() -> Iterator[str]:
+        for table in blocks():
+            yield from (
+                cell for name in kinds if kinds[name] == "number" for cell in set(table.columns[name])
+            )
+
+    numbers = Numbers(first.name, numeric(), first.separator, decimal, usual)
     readers: dict[str, Callable[[str], float | str | None]] = {
         "number": lru_cache(2**16)(lambda cell: "" if is_no_number(cell) else numbers.value(cell)),
         "category": lru_cache(2**16)(
@@ -34,15 +46,18 @@ def read_cells(
         ),
         "text": str,
     }
-    columns = [(name, table.columns[name], readers[kind]) for name, kind in kinds.items() if kind != "image"]
-    for row in range(len(table)):
-        cells, fault = {}, table.faults.get(row, "")
-        for name, column, read in columns:
-            if (value := read(column[row])) is None:
-                fault = fault or f"'{column[row]}' in the column '{name}' is not a number"
-            elif value != "":
-                cells[name] = value
-        yield cells, fault
+    for table in itertools.chain([first], tables):
+        columns = [
+            (name, table.columns[name], readers[kind]) for name, kind in kinds.items() if kind != "image"
+        ]
+        for row in range(len(table)):
+            cells, fault = {}, table.faults.get(row, "")
+            for name, column, read in columns:
+                if (value := read(column[row])) is None:
+                    fault = fault or f"'{column[row]}' in the column '{name}' is not a number"
+                elif value != "":
+                    cells[name] = value
+            yield table, row, cells, fault
 
 
 def is_missing(cell: str) -> bool:

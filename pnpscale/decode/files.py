@@ -1,5 +1,6 @@
 """The files of a folder, a zip or a URL, as one sorted list."""
 
+import io
 import os
 import re
 import tempfile
@@ -9,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -30,13 +31,22 @@ IMAGE_SUFFIXES = (
 _LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "dicomdir", "@eadir", "$recycle.bin"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class SourceFile:
     name: str  # relative to the input root
-    path: UPath  # the file itself, or the archive that holds it
+    location: UPath | str  # the file itself, or the archive that holds it. Text takes far less memory.
     size: int
     member: str | None = None  # its name in a zip
     offset: int | None = None  # its place in a tar
+    version: object = field(default=None, compare=False)  # changes with the content
+
+    @classmethod
+    def at(cls, path: UPath, name: str) -> "SourceFile":
+        return cls(name, path, (status := path.stat()).st_size, version=status.st_mtime)
+
+    @property
+    def path(self) -> UPath:
+        return UPath(self.location) if isinstance(self.location, str) else self.location
 
     @contextmanager
     def opened(self) -> Iterator[IO[bytes]]:
@@ -66,6 +76,20 @@ class SourceFile:
             raise UserError(f"the file cannot be read: {error}") from None
 
 
+@dataclass(frozen=True, slots=True)
+class HeldFile(SourceFile):
+    """With its content, for a machine that cannot reach it."""
+
+    content: bytes = b""
+
+    @contextmanager
+    def opened(self) -> Iterator[IO[bytes]]:
+        yield io.BytesIO(self.content)
+
+    def read(self, limit: int | None = None) -> bytes:
+        return self.content[:limit]
+
+
 def list_files(source: str, with_litter: bool = False) -> list[SourceFile]:
     root = locate(source)
     with reporting_outages(root):
@@ -77,7 +101,7 @@ def list_files(source: str, with_litter: bool = False) -> list[SourceFile]:
     elif root.suffix.lower() == ".zip":
         files = _list_zip(root)
     else:
-        return [SourceFile(root.name, root, root.stat().st_size)]
+        return [SourceFile.at(root, root.name)]
     kept = (file for file in files if with_litter or not is_litter(file.name))
     return sorted(kept, key=lambda file: file.name)
 
@@ -130,13 +154,14 @@ def _walk_local(
     """Follows links, as data sets are often assembled from them, but not in a circle."""
     if (real := folder.resolve()) in ancestors:
         return
-    for entry in list(os.scandir(folder)):
+    for entry in os.scandir(folder):
         # A name that is not UTF-8 could not be written to any report.
         name = prefix + os.fsencode(entry.name).decode(errors="backslashreplace")
         if entry.is_symlink() and not Path(entry.path).exists():  # it leads nowhere, or to itself
-            yield SourceFile(name, UPath(entry.path), 0)
+            yield SourceFile(name, entry.path, 0)
         elif not entry.is_dir():
-            yield SourceFile(name, UPath(entry.path), entry.stat().st_size if entry.is_file() else 0)
+            status = entry.stat()
+            yield SourceFile(name, entry.path, status.st_size * entry.is_file(), version=status.st_mtime)
         elif with_litter or not is_litter(entry.name):
             yield from _walk_local(Path(entry.path), name + "/", (*ancestors, real), with_litter)
 
@@ -145,7 +170,8 @@ def _walk_remote(root: UPath) -> Iterator[SourceFile]:
     for path, details in root.fs.find(root.path, detail=True).items():
         name = path.removeprefix(root.path.rstrip("/") + "/")
         if name and not name.endswith("/"):
-            yield SourceFile(name, root / name, details["size"])
+            version = details.get("ETag") or details.get("generation") or details.get("mtime")
+            yield SourceFile(name, f"{root.protocol}://{path}", details["size"], version=version)
 
 
 def _list_zip(path: UPath) -> list[SourceFile]:
@@ -155,7 +181,7 @@ def _list_zip(path: UPath) -> list[SourceFile]:
     except zipfile.BadZipFile:
         raise UserError(f"{path} is not a zip file, or was cut short. Fetch it again.") from None
     return [
-        SourceFile(_member_name(member), local, member.file_size, member.filename)
+        SourceFile(_member_name(member), local, member.file_size, member.filename, version=member.CRC)
         for member in members
         if not member.filename.endswith(("/", "\\"))
     ]

@@ -64,7 +64,7 @@ class ImageFinder:
         if (self._table.member is None or embedded) and "://" not in cell and "\0" not in cell:
             path = UPath(cell) if embedded else self._table.path.parent / cell.replace("\\", "/")
             if len(PurePosixPath(cell).name) < 256 and path.is_file():
-                return SourceFile(cell, path, path.stat().st_size), ""
+                return SourceFile.at(path, cell), ""
         beside_table = posixpath.join(posixpath.dirname(self._table.name), cell)
         try:
             found = self._names.find(beside_table) or self._names.find(cell)

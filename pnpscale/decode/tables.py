@@ -5,10 +5,13 @@ import io
 import itertools
 import math
 import re
+import zipfile
+import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 from pnpscale.decode.files import SourceFile, fold, scratch_file
 from pnpscale.decode.images import is_picture
@@ -19,7 +22,8 @@ SPREADSHEETS = (".xls", ".xlsx", ".xlsm", ".ods")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq", *SPREADSHEETS)
 _NOT_CASES = re.compile(r"\.txt$|submission|predictions\.csv$")
 MOST_CELLS, MOST_BYTES = 50_000_000, 2**30
-_PROBED_CHARACTERS, _TITLE_ROWS = 2**18, 30
+_PROBED_CHARACTERS, _TITLE_ROWS, _BLOCK_CELLS = 2**18, 30, 2**20
+Rows = Iterator[list[str]]
 csv.field_size_limit(2**30)
 
 
@@ -29,13 +33,14 @@ class Table:
     columns: dict[str, Sequence[str]]  # by `column_key`
     separator: str = ""  # none where numbers were stored as numbers
     faults: dict[int, str] = field(default_factory=dict)  # by row
+    first_row: int = 0  # of its file, if it is one block of that
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
 
     def source(self, row: int) -> str:
         """Rows count from 1, without titles, the header and empty ones."""
-        return f"{self.name}:{row + 1}"
+        return f"{self.name}:{self.first_row + row + 1}"
 
 
 def tables_among(files: list[SourceFile]) -> list[SourceFile]:
@@ -49,44 +54,60 @@ def column_key(heading: str) -> str:
 
 
 def read_rows(
-    file: SourceFile, is_expected: Callable[[str], object], separators: str = "\t;,|"
-) -> tuple[list[list[str]], str]:
-    """The rows that are not empty, and their separator: the one that leaves the most expected cells."""
+    file: SourceFile, is_expected: Callable[[str], object], separators: str = "\t;,|", whole: bool = True
+) -> tuple[Rows, str]:
+    """The rows that are not empty, and their separator: the one that leaves the most expected cells.
+
+    The limits on size hold only for who takes it `whole`.
+    """
     if file.name.lower().endswith((".parquet", ".pq")):
-        return _parquet(file), ""
+        return _parquet(file, whole), ""
     if file.name.lower().endswith(SPREADSHEETS):
-        return _spreadsheet(file, is_expected), ""
-    text = text_of(file)
-    try:
+        return iter(_spreadsheet(file, is_expected)), ""
+    with _text(file) as text:
+        start = text.read(_PROBED_CHARACTERS)
         separator = max(
-            separators, key=lambda each: _fit(_split(text[:_PROBED_CHARACTERS], each), is_expected)
+            separators, key=lambda each: _fit(list(_split(io.StringIO(start, newline=""), each)), is_expected)
         )
-        _check_size(file.name, text.count(separator))
-        return _tabbed(text) if separator == "\t" else _split(text, separator, strict=True), separator
-    except csv.Error as error:
-        raise UserError(f"{file.name} cannot be read as a table ({error}). Is a quote left open?") from None
+    if "\0" in start:
+        raise UserError(f"{file.name} holds NUL bytes, as UTF-16 and binary files do. Save it as CSV UTF-8.")
+    if whole:
+        _check_size(file.name, _content(file).count(separator.encode()))
+    return _delimited(file, separator, separator != "\t" or _has_quoting(file)), separator
 
 
 def read_table(file: SourceFile, expected: Collection[str]) -> Table:
-    """`expected` are names that the header may hold, which tell it from a title."""
+    return next(read_blocks(file, expected, whole=True))
+
+
+def read_blocks(file: SourceFile, expected: Collection[str], whole: bool = False) -> Iterator[Table]:
+    """Some rows at a time. `expected` are names that the header may hold, which tell it from a title."""
 
     def is_expected(cell: str) -> bool:
         return column_key(cell) in expected
 
-    rows, separator = read_rows(file, is_expected)
-    if not rows:
+    rows, separator = read_rows(file, is_expected, whole=whole)
+    if not (top := list(itertools.islice(rows, 200))):
         raise UserError(f"{file.name} is empty.")
-    at = _header(rows, is_expected)
-    header, body = _trimmed(rows[at]), [row for row in rows[at + 1 :] if row != rows[at]]
-    if not body:
+    at = _header(top, is_expected)
+    header, others = (
+        _trimmed(top[at]),
+        (row for row in itertools.chain(top[at + 1 :], rows) if row != top[at]),
+    )
+    keys, first = _keys(file.name, header), 0
+    while body := list(itertools.islice(others, None if whole else _BLOCK_CELLS // len(header) + 1)):
+        padded = itertools.chain(
+            itertools.zip_longest(*body, fillvalue=""), itertools.repeat([""] * len(body))
+        )
+        faults = {
+            number: f"it has more cells than the header's {len(header)}. Is a '{separator}' outside quotes?"
+            for number, row in enumerate(body)
+            if any(row[len(header) :])
+        }
+        yield Table(file.name, dict(zip(keys, padded, strict=False)), separator, faults, first)
+        first += len(body)
+    if not first:
         raise UserError(f"{file.name} has no rows below its header.")
-    padded = itertools.chain(itertools.zip_longest(*body, fillvalue=""), itertools.repeat([""] * len(body)))
-    faults = {
-        number: f"it has more cells than the header's {len(header)}. Is a '{separator}' outside quotes?"
-        for number, row in enumerate(body)
-        if any(row[len(header) :])
-    }
-    return Table(file.name, dict(zip(_keys(file.name, header), padded, strict=False)), separator, faults)
 
 
 def table_of(name: str, columns: Mapping[Any, Iterable[Any]]) -> Table:
@@ -111,37 +132,48 @@ def _as_text(value: Any) -> str:
 
 
 def text_of(file: SourceFile) -> str:
+    _check_bytes(file)
+    with _text(file) as text:
+        return text.read()
+
+
+@contextmanager
+def _text(file: SourceFile) -> Iterator[IO[str]]:
     try:
-        text = _content(file).decode("utf-8-sig")
+        with file.opened() as content:
+            yield io.TextIOWrapper(content, "utf-8-sig", newline="")
     except UnicodeDecodeError:
         raise UserError(f"{file.name} is not UTF-8 text. Save it as CSV UTF-8.") from None
-    if "\0" in text:
-        raise UserError(f"{file.name} holds NUL bytes, as UTF-16 and binary files do. Save it as CSV UTF-8.")
-    return text
+    except csv.Error as error:
+        raise UserError(f"{file.name} cannot be read as a table ({error}). Is a quote left open?") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise UserError(f"{file.name} cannot be read: {error}") from None
+
+
+def _check_bytes(file: SourceFile) -> None:
+    if file.size > MOST_BYTES:
+        raise UserError(f"{file.name} is larger than the limit of {MOST_BYTES >> 20} MiB.")
 
 
 def _content(file: SourceFile) -> bytes:
-    if file.size > MOST_BYTES:
-        raise UserError(f"{file.name} is larger than the limit of {MOST_BYTES >> 20} MiB.")
+    _check_bytes(file)
     return file.read(file.size)
 
 
-def _parquet(file: SourceFile) -> list[list[str]]:
+def _parquet(file: SourceFile, whole: bool) -> Rows:
     import pyarrow
     from pyarrow import parquet
 
     try:
         with file.opened() as content:
             table = parquet.ParquetFile(content, buffer_size=2**20)
-            _check_size(file.name, table.metadata.num_rows * table.metadata.num_columns)
-            at_once = max(2**24 * table.metadata.num_rows // file.size, 1)
+            _check_size(file.name, whole * table.metadata.num_rows * table.metadata.num_columns)
+            at_once = min(max(2**24 * table.metadata.num_rows // file.size, 1), 2**14)
             batches = (
                 [column.to_pylist() for column in batch.columns] for batch in table.iter_batches(at_once)
             )
-            return [
-                table.schema_arrow.names,
-                *(list(map(_as_text, row)) for batch in batches for row in zip(*batch, strict=True)),
-            ]
+            yield table.schema_arrow.names
+            yield from (list(map(_as_text, row)) for batch in batches for row in zip(*batch, strict=True))
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{file.name} cannot be read as Parquet: {error}") from None
 
@@ -170,32 +202,29 @@ def _spreadsheet(file: SourceFile, is_expected: Callable[[str], object]) -> list
     return sheets[best[0]] if best else []
 
 
-def _split(text: str, separator: str, strict: bool = False, quoted: bool = True) -> list[list[str]]:
+def _delimited(file: SourceFile, separator: str, quoted: bool) -> Rows:
+    with _text(file) as text:
+        yield from _split(text, separator, quoted, quoted)
+
+
+def _split(text: IO[str], separator: str, strict: bool = False, quoted: bool = True) -> Rows:
     """The rows that are not empty."""
-    rows = csv.reader(
-        io.StringIO(text, newline=""),
-        delimiter=separator,
-        skipinitialspace=True,
-        strict=strict,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-    )
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    rows = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting)
     try:
-        return [cells for row in rows if any(cells := [cell.strip() for cell in row])]
+        yield from (cells for row in rows if any(cells := [cell.strip() for cell in row]))
     except csv.Error as error:
         raise csv.Error(f"{error}, on line {rows.line_num}") from None
 
 
-def _tabbed(text: str) -> list[list[str]]:
+def _has_quoting(file: SourceFile) -> bool:
     """Many programs quote nothing in TSV, and then a text that begins with a quote would swallow rows."""
-    literal = _split(text, "\t", quoted=False)
+    literal = list(map(len, _delimited(file, "\t", quoted=False)))
     try:
-        quoted = _split(text, "\t", strict=True)
-    except csv.Error:
-        return literal
-    whole_rows = (
-        {len(row) for row in literal[-len(quoted) :]} == {len(quoted[-1])} != {1} if quoted else False
-    )
-    return literal if whole_rows and len(literal) > len(quoted) else quoted
+        quoted = list(map(len, _delimited(file, "\t", quoted=True)))
+    except UserError:
+        return False
+    return not (0 < len(quoted) < len(literal) and set(literal[-len(quoted) :]) == {quoted[-1]} != {1})
 
 
 def _fit(rows: list[list[str]], is_expected: Callable[[str], object]) -> tuple[int, bool, int]:

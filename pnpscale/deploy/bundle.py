@@ -55,8 +55,13 @@ class Bundle:
         return self.task.scorer(self.model, self.inputs)
 
     @property
+    def cost(self) -> int:
+        """Of one case, in pixels."""
+        return sum(each.cost for each in self.inputs) + 1
+
+    @property
     def batch_size(self) -> int:
-        cost, device = sum(each.cost for each in self.inputs) + 1, self.model.device
+        cost, device = self.cost, self.model.device
         if self.inputs[0].any_shape:
             return 1
         if device == CPU:

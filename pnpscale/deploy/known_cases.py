@@ -1,6 +1,6 @@
 """Which cases a model has trained or been calibrated on, as Bloom filters."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +13,7 @@ from pnpscale.system import ranks
 # A case is looked up by two keys in three filters, so that about 1% of new cases match.
 BITS_PER_KEY, HASHES, LEAST_BYTES = 13.5, 9, 64
 NEGLIGIBLE = 0.02  # a share of new rows that equal a known one by chance
+Keys = Callable[[Dataset, str, tuple[str, ...]], np.ndarray]
 TRAINED, ALL_USES = ("train", "val"), ("train", "val", "calibration")
 
 
@@ -44,7 +45,11 @@ class KnownCases:
 
 
 def known_among(
-    dataset: Dataset, split: str, known: Sequence[KnownCases], uses: Collection[str]
+    dataset: Dataset,
+    split: str,
+    known: Sequence[KnownCases],
+    uses: Collection[str],
+    keys_of: Keys = stored_keys,
 ) -> np.ndarray:
     """Which of a split's samples a model has met in one of these uses."""
     found, stored = np.zeros(dataset.splits[split].samples, bool), dict[tuple[str, ...], np.ndarray]()
@@ -55,7 +60,7 @@ def known_among(
             found |= split in cases.splits
         elif cases.bits.any():
             if (columns := tuple(cases.columns)) not in stored:
-                stored[columns] = stored_keys(dataset, split, columns)
+                stored[columns] = keys_of(dataset, split, columns)
             equal, chance = cases.holds(stored[columns]), cases.chance
             explained = chance + NEGLIGIBLE + 3 * (chance * (1 - chance) / len(equal)) ** 0.5
             found |= cases.holds(dataset.source_keys(split))

@@ -6,11 +6,12 @@ from pnpscale.band.metrics import auc
 from pnpscale.config.deploy import CalibrateConfig, EvaluateConfig
 from pnpscale.data.dataset import SPLITS, Dataset
 from pnpscale.data.folds import POOLED, fold_of_each
+from pnpscale.data.identity import stored_keys
 from pnpscale.data.reader import check_shards
 from pnpscale.data.subset import Subset
 from pnpscale.decode.labels import Label, label_key
 from pnpscale.deploy.bundle import Bundle
-from pnpscale.deploy.known_cases import known_among
+from pnpscale.deploy.known_cases import Keys, known_among
 from pnpscale.evaluation.held_out import HeldOut
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
@@ -18,7 +19,10 @@ from pnpscale.tasks.scores import Scores
 
 
 def unseen_cases(
-    bundle: Bundle, config: EvaluateConfig | CalibrateConfig, uses: tuple[str, ...]
+    bundle: Bundle,
+    config: EvaluateConfig | CalibrateConfig,
+    uses: tuple[str, ...],
+    keys_of: Keys = stored_keys,
 ) -> tuple[Dataset, HeldOut, dict[str, int]]:
     """Without those that the model has met in one of these uses, and with their number by split."""
     dataset, task, inputs = Dataset.open(config.data.path), bundle.task, bundle.inputs
@@ -29,7 +33,7 @@ def unseen_cases(
         raise UserError(f"{dataset.root} has no P or not-P cases in split={','.join(config.split)}.")
     check_shards(dataset)
     _check_meaning(bundle, dataset)
-    met = {split: known_among(dataset, split, bundle.known, uses) for split in splits}
+    met = {split: known_among(dataset, split, bundle.known, uses, keys_of) for split in splits}
     readers = {split: Subset(task.reader(dataset, split, inputs), left_out=met[split]) for split in splits}
     cases, counts = (
         HeldOut(readers, task, inputs, bundle.batch_size),

@@ -3,43 +3,47 @@
 import csv
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from pathlib import PurePosixPath
+from collections.abc import Iterable
 
-from PIL import Image
 from upath import UPath
 
 from pnpscale.band.shift import LEAST_CASES
 from pnpscale.config.deploy import PredictConfig
-from pnpscale.decode.files import SourceFile, fold, list_files, outside, without_suffix
-from pnpscale.decode.volume_files import is_volume
-from pnpscale.decode.volumes import write_mask
+from pnpscale.decode.files import list_files, outside
+from pnpscale.deploy.mask_files import MaskWriter, mask_stems
 from pnpscale.deploy.predictor import Prediction, Predictor
+from pnpscale.deploy.spread import SavedModel, spread_answers
 from pnpscale.evaluation.questions import band_lines
 from pnpscale.evaluation.wording import guarantee
 from pnpscale.inputs.cases import passed_over
 from pnpscale.inputs.combined import Inputs
-from pnpscale.render.text import folder_name, labelled
+from pnpscale.render.text import labelled
 from pnpscale.system.errors import UserError
 from pnpscale.system.outputs import replacing, written_names
 from pnpscale.system.storage import csv_text, locate
+from pnpscale.system.workers import Workers
 
 TABLE = "predictions.csv"
 
 
-def write_predictions(config: PredictConfig) -> None:
-    predictor, out = Predictor(config.model, config.device), locate(config.out)
+def write_predictions(config: PredictConfig, workers: Workers | None = None) -> None:
+    predictor, out = Predictor(config.model, "cpu" if workers else config.device), locate(config.out)
     names, preprocessing = [TABLE, *predictor.task.folders], predictor.description.preprocessing
     own = [out / name for name in written_names(out, names)]
     listed = outside(list_files(config.source, with_litter=True), own)
-    with replacing(out, names, [config.source, config.model]) as folder:
+    read = [config.source, config.model]
+    with replacing(out, names, read, workers) as folder:
         files = [file for file in listed if f"/.{TABLE}." not in f"/{file.name}"]  # without our hidden ones
         inputs, others = Inputs(preprocessing)[-1].among(files, config.source)
         if predictor.task.folders and not isinstance(inputs, list):
             raise UserError("Masks are named after their images. Give a folder, a zip or an image as source.")
-        answers = predictor.stream(inputs, config.decimal)
-        if predictor.task.folders:
-            answers = _writing_masks(answers, inputs, folder, predictor.task.folders)
+        folders = predictor.task.folders
+        masks = MaskWriter(folder, folders, mask_stems(inputs) if folders else {})
+        if workers:
+            model = SavedModel.at(config.model, workers.device)
+            answers = spread_answers(predictor, model, workers, inputs, config.decimal, masks.for_cases)
+        else:
+            answers = map(masks, predictor.stream(inputs, config.decimal))
         counts, shifts = _write_table(answers, folder / TABLE)
         cut = counts.pop("cut") // max(len(predictor.bands), 1)
         if set(counts) == {"unreadable"}:
@@ -92,29 +96,3 @@ def _write_table(answers: Iterable[Prediction], path: UPath) -> tuple[Counter[st
             if answer.decision == "unreadable" and answer.question == first:
                 print(f"warning: {answer.source}: {answer.reason}", file=sys.stderr)
     return counts, shifts
-
-
-def _writing_masks(
-    answers: Iterable[Prediction], files: list[SourceFile], out: UPath, folders: dict[str, str]
-) -> Iterator[Prediction]:
-    """`a.jpg` gets `a.png`. Where `a.jpg` and `a.tif` would then collide, each keeps its whole name."""
-    paths = {file.name: PurePosixPath(file.name.lstrip("/")) for file in files}
-    stems = {
-        file.name: without_suffix(str(path)) if is_volume(file) else str(path.with_suffix(""))
-        for file in files
-        for path in [paths[file.name]]
-    }
-    uses = Counter(name for source, path in paths.items() for name in {fold(stems[source]), fold(str(path))})
-    for answer in answers:
-        stem = paths[answer.source] if uses[fold(stems[answer.source])] > 1 else stems[answer.source]
-        name = f"{stem}.png" if answer.affine is None else f"{stem}.nii.gz"
-        for folder, field in folders.items():
-            if (mask := getattr(answer, field)) is not None:
-                (target := out / folder / folder_name(answer.question or "") / name).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
-                if answer.affine is None:
-                    Image.fromarray(mask).save(target.path, "PNG", compress_level=1)
-                else:
-                    write_mask(target.path, mask, answer.affine)
-        yield answer

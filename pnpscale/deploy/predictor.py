@@ -65,23 +65,29 @@ class Asked(NamedTuple):
     plain: Band
     band: Band  # which a shift widens
     shift: str
+    readable: int  # how many of its cases are
 
 
 class Predictor:
     def __init__(self, path: Location, device: str = "auto") -> None:
-        self._bundle = load_bundle(locate(path), device)
-        self.description, self.band = self._bundle.description, self._bundle.safeguards.band
+        self.bundle = load_bundle(locate(path), device)
+        self.description, self.band = self.bundle.description, self.bundle.safeguards.band
         self.bands = {
             name: each.band
-            for name, each in zip(self.description.questions, self._bundle.each_question, strict=False)
+            for name, each in zip(self.description.questions, self.bundle.each_question, strict=False)
         }
-        self._device = self._bundle.model.device
-        self.sees_shifts = self._bundle.safeguards.reference is not None
+        self._device = self.bundle.model.device
+        self.sees_shifts = self.bundle.safeguards.reference is not None
         self.task, self._inputs, self._batch_size = (
-            self._bundle.task,
-            self._bundle.inputs,
-            self._bundle.batch_size,
+            self.bundle.task,
+            self.bundle.inputs,
+            self.bundle.batch_size,
         )
+
+    @property
+    def at_once(self) -> int:
+        """The cases that are loaded together."""
+        return SORTED_AT_ONCE if all(each.sorts_by_length for each in self._inputs) else self._batch_size
 
     def predict(self, inputs: Given | Iterable[Given], decimal: str | None = None) -> list[Prediction]:
         """An answer per case and question, in order. All cases of one call are tested together for a shift.
@@ -93,36 +99,48 @@ class Predictor:
 
     def stream(self, inputs: Given | Iterable[Given], decimal: str | None = None) -> Iterator[Prediction]:
         """As `predict`, without holding all images or masks at once."""
-        each, names = self._bundle.each_question, self.description.questions
-        counts = [np.zeros(own.reference.edges.shape if own.reference else 0, np.int64) for own in each]
         with tempfile.TemporaryFile() as spool:
-            batches = self._loaded(self._inputs[-1].cases(inputs, decimal))
-            cases = [case for batch in batches for case in self._score(batch, counts, spool)]
-            readable, questions = sum(not case.fault for case in cases), []
-            for at, (own, below) in enumerate(zip(each, counts, strict=True)):
-                shift = own.reference.shift_of(below, readable) if own.reference else None
-                band = own.reference.band_under(shift, own.band) if own.reference else own.band
-                questions.append(
-                    Asked(names[at] if names else None, own.band, band, shift_text(shift, self._inputs))
-                )
-            ambiguous = len({case.source for case in cases}) < len(cases)
+            cases, counts = self.score(self.cases(inputs, decimal), spool)
             spool.seek(0)
-            for case in cases:
-                named = case._replace(source=case.full_name or case.source) if ambiguous else case
-                yield from (self._answer(named, asked, readable, spool) for asked in questions)
+            yield from self.answers(named_apart(cases), self.asked(cases, counts), spool)
+
+    def cases(self, inputs: Given | Iterable[Given], decimal: str | None) -> Iterator[Case]:
+        return self._inputs[-1].cases(inputs, decimal)
+
+    def no_counts(self) -> list[np.ndarray]:
+        """For each question, what the test of a shift needs. It adds up over cases."""
+        references = (own.reference for own in self.bundle.each_question)
+        return [np.zeros(own.edges.shape if own else 0, np.int64) for own in references]
+
+    def score(self, cases: Iterator[Case], spool: IO[bytes]) -> tuple[list[Scored], list[np.ndarray]]:
+        counts = self.no_counts()
+        return [case for batch in self._loaded(cases) for case in self._score(batch, counts, spool)], counts
+
+    def asked(self, cases: list[Scored], counts: list[np.ndarray]) -> list[Asked]:
+        readable, questions = sum(not case.fault for case in cases), []
+        names: list[str | None] = [*self.bands] or [None]
+        for name, own, below in zip(names, self.bundle.each_question, counts, strict=True):
+            shift = own.reference.shift_of(below, readable) if own.reference else None
+            band = own.reference.band_under(shift, own.band) if own.reference else own.band
+            questions.append(Asked(name, own.band, band, shift_text(shift, self._inputs), readable))
+        return questions
+
+    def answers(
+        self, cases: Iterable[Scored], questions: list[Asked], spool: IO[bytes]
+    ) -> Iterator[Prediction]:
+        return (self._answer(case, asked, spool) for case in cases for asked in questions)
 
     def encode(self, inputs: Given | Iterable[Given], decimal: str | None = None) -> Arrays:
         """The inputs of the exported ONNX graph."""
         cases = []
-        for case in self._inputs[-1].cases(inputs, decimal):
+        for case in self.cases(inputs, decimal):
             if isinstance(loaded := self._load(case), str):
                 raise UserError(f"{case.source}: {loaded}")
             cases.append(loaded)
         return self._stacked(cases)
 
     def _loaded(self, cases: Iterator[Case]) -> Iterator[list[tuple[Case, Arrays | str]]]:
-        count = SORTED_AT_ONCE if all(each.sorts_by_length for each in self._inputs) else self._batch_size
-        batches = iter(lambda: list(itertools.islice(cases, count)), [])
+        batches = itertools.batched(cases, self.at_once)
         if not any(each.loads_in_threads for each in self._inputs):
             yield from ([(case, self._load(case)) for case in rows] for rows in batches)
             return
@@ -174,12 +192,12 @@ class Predictor:
                 loaded.get("affine"),
             )
 
-    def _answer(self, case: Scored, asked: Asked, readable: int, spool: IO[bytes]) -> Prediction:
+    def _answer(self, case: Scored, asked: Asked, spool: IO[bytes]) -> Prediction:
         if case.fault:
             return Prediction(
                 case.source, None, "unreadable", reason=case.fault, id=case.id, question=asked.name
             )
-        certified = is_certified(asked.band, readable, case.unfamiliar)
+        certified = is_certified(asked.band, asked.readable, case.unfamiliar)
         band = dataclasses.replace(asked.band, lower=0, upper=1) if case.unfamiliar else asked.band
         logits = np.ndarray(case.axes, np.float32, spool.read(4 * math.prod(case.axes)))
         logit, more = self.task.answer(logits, case.shape, band, self._device)
@@ -204,16 +222,22 @@ class Predictor:
     def _outputs(self, arrays: Arrays, counts: list[np.ndarray]) -> tuple[np.ndarray, list[bool]]:
         """Logits, and which inputs are unfamiliar."""
         safeguards, batch = (
-            self._bundle.safeguards,
+            self.bundle.safeguards,
             sent(staged(trimmed(self._inputs, arrays), self._device), self._device),
         )
         with torch.no_grad(), full_precision():
-            outputs = self._bundle.scorer(self._inputs.scaled(batch))
+            outputs = self.bundle.scorer(self._inputs.scaled(batch))
             unfamiliar = safeguards.unfamiliar(outputs.traits).tolist()
-        for at, own in enumerate(self._bundle.each_question):
+        for at, own in enumerate(self.bundle.each_question):
             if own.reference:
                 counts[at] += count_below(own.reference.edges, views_of(outputs.of(at)))
         return outputs.logits.cpu().numpy(), unfamiliar
+
+
+def named_apart(cases: list[Scored]) -> Iterable[Scored]:
+    if len({case.source for case in cases}) == len(cases):
+        return cases
+    return (case._replace(source=case.full_name or case.source) for case in cases)
 
 
 def is_certified(band: Band, batch: int, unfamiliar: bool) -> bool:

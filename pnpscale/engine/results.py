@@ -142,7 +142,7 @@ def _measured(
     """One question's figures and each case's error. It also writes what the question's report shows."""
     band, task = safeguards.band, splits["val"].answering
     judged = {name: splits[name].judge(model, safeguards) for name in ("val", "test") if len(splits[name])}
-    figures = {"band": dataclasses.asdict(band), "test": None, "other_limits": prices}
+    figures: dict[str, Any] = {"band": dataclasses.asdict(band), "test": None, "other_limits": prices}
     figures |= {name: metrics_of(splits[name], cases, band) for name, cases in judged.items()}
     if job.folds:
         pooled, unguarded = splits["calibration"], dataclasses.replace(safeguards, reference=None)
@@ -150,7 +150,9 @@ def _measured(
     shown = "test" if "test" in judged and judged["test"].tally.sizes.any() else "val"
     if job.config.run.report and judged[shown].tally.sizes.any():
         positive = [question] if question else job.dataset.positive
-        assessment = assess(splits[shown], judged[shown], model, safeguards, positive, job.start.audit)
+        assessment = assess(
+            splits[shown], judged[shown], figures[shown], model, safeguards, positive, job.start.audit
+        )
         if ranks.rank() == 0:
             path = page_folder(job.folder, question) / "report" / "assessment.json"
             write_json(path, assessment | {"left_out": left_out_text(_left_out(job))})

@@ -45,6 +45,7 @@ def metrics_of(cases: HeldOut, judged: Judged, band: Band) -> dict[str, Any]:
 def assess(
     cases: HeldOut,
     judged: Judged,
+    metrics: dict[str, Any],
     model: Operator,
     safeguards: Safeguards,
     positive: list[str],
@@ -67,7 +68,7 @@ def assess(
         "splits": cases.splits,
         "band": dataclasses.asdict(band),
         "audit": audit,
-        "metrics": metrics_of(cases, judged, band),
+        "metrics": metrics,
         "tables": {
             "scores": curves.histogram(classes, band),
             "roc": curves.roc(classes),

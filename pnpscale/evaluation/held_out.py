@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -10,14 +11,13 @@ import torch
 from torch import Tensor
 
 from pnpscale.band import Band
-from pnpscale.band.metrics import Tally
-from pnpscale.band.shift import Shift, count_below
 from pnpscale.data.batches import Batch, evaluation_batches
 from pnpscale.data.dataset import labels_of
 from pnpscale.data.order import nth_part
 from pnpscale.data.reader import SplitReader
 from pnpscale.data.subset import Subset
 from pnpscale.decode.labels import Label
+from pnpscale.evaluation.judging import judged, judging_sums
 from pnpscale.inputs.base import Change
 from pnpscale.inputs.combined import Inputs
 from pnpscale.model.memory import scoring_bytes, training_bytes, utility_bytes
@@ -27,7 +27,7 @@ from pnpscale.objectives.supervised import Supervised
 from pnpscale.sen.utility import Utilities, measure_utilities, silenced
 from pnpscale.system import ranks
 from pnpscale.tasks.base import Answering, Task
-from pnpscale.tasks.scores import Answers, Judged, Scores
+from pnpscale.tasks.scores import Answers, Judged, Scores, Sums
 
 REFERENCE_CASES = 1024  # of each class
 
@@ -42,12 +42,13 @@ class HeldOut:
         trained_in: int | None = None,
     ) -> None:
         """`readers` are by split. Given training's bytes per value, passes keep within its memory."""
-        self.splits, self._readers, self.task = list(readers), list(readers.values()), task
+        self.splits, self.readers, self.task = list(readers), list(readers.values()), task
         self._batch_size, self._trained_in = batch_size, trained_in
         self.inputs = inputs
         self.folds: np.ndarray | None = None  # for each case, the ensemble's model that has not seen it
-        index = np.concatenate([reader.index[["label", "group"]] for reader in self._readers])
+        index = np.concatenate([reader.index[["label", "group"]] for reader in self.readers])
         self.labels, self.groups = index["label"], index["group"]
+        self.sparing = False  # others have scored these cases, and only a few are to pass here
         self._question: int | None = None  # if it is one of several
         self._whole: HeldOut  # that it is then a view of
         self._kept: dict[tuple[int, bytes, bool], Outputs] = {}
@@ -57,7 +58,7 @@ class HeldOut:
         if self.task.questions == 1:
             return [self]
         labels, shared = (
-            np.concatenate([labels_of(reader.index) for reader in self._readers]),
+            np.concatenate([labels_of(reader.index) for reader in self.readers]),
             self._kept.copy(),
         )
         each = [copy.copy(self) for _ in range(self.task.questions)]
@@ -69,7 +70,7 @@ class HeldOut:
         return len(self.labels)
 
     def sources(self) -> list[str]:
-        return [source for reader in self._readers for source in reader.sources()]
+        return [source for reader in self.readers for source in reader.sources()]
 
     def spaced(self, most: int, among: np.ndarray | None = None) -> np.ndarray:
         """The numbers of at most so many cases. Packing has shuffled them."""
@@ -89,13 +90,25 @@ class HeldOut:
             (places, own.logits[:, 0], labels)
             for places, own, labels in self.outputs(model, everything, traits=False, patches=not final)
         )
-        return self.answering.scores(
-            self._as_written(outputs, everything) if final else outputs,
-            self.labels,
-            self.groups,
-            final,
-            joint,
-        )
+        sums = Sums()
+        for places, logits, labels in self._as_written(everything, outputs) if final else outputs:
+            if len(places):
+                self.answering.sum_up(sums, logits[: len(places)], labels[: len(places)], final)
+                sums.add(places=places)
+        return self.answering.scores(sums.over_ranks(), self.labels, self.groups, final, joint)
+
+    def judging_sums(
+        self,
+        model: Operator,
+        safeguards: Safeguards,
+        samples: np.ndarray | None = None,
+        change: Change | None = None,
+    ) -> Sums:
+        samples = np.arange(len(self)) if samples is None else samples
+        outputs = self.outputs(model, samples, change)
+        return judging_sums(
+            self.answering, safeguards, outputs, partial(self._as_written, samples)
+        ).over_ranks()
 
     def judge(
         self,
@@ -104,43 +117,11 @@ class HeldOut:
         samples: np.ndarray | None = None,
         change: Change | None = None,
     ) -> Judged:
-        """As `predict` would answer them in one batch."""
-        samples = np.arange(len(self)) if samples is None else samples
-        band, reference = safeguards.band, safeguards.reference
-        cautious = reference.band_under(Shift(0, 0, gross=False), band) if reference else band
-        # For the plain and the cautious band: cases × labels × (below it, above it, all, from 0.5 up).
-        counts = torch.zeros(2, len(samples), 3, 4, dtype=torch.int64, device=model.device)
-        highest, strange = torch.zeros(2, len(samples), device=model.device)
-        below_edges = np.zeros(reference.edges.shape if reference else 1, np.int64)
+        return self.judged(self.judging_sums(model, safeguards, samples, change), safeguards, samples)
 
-        def inspected() -> Answers:
-            for places, own, labels in self.outputs(model, samples, change):
-                strange[places] = safeguards.unfamiliar(own.traits)[: len(places)].float()
-                if reference:
-                    below_edges[:] += count_below(reference.edges, views_of(own)[: len(places)])
-                yield places, own.logits[:, 0], labels
-
-        def counted() -> Answers:
-            for places, logits, labels in self._as_written(inspected(), samples):
-                flat, truth = (each.reshape(len(each), -1)[: len(places)] for each in (logits, labels))
-                highest[places] = flat.amax(1)
-                counts[:, places] = torch.stack([_counts(each, flat, truth) for each in (band, cautious)])
-                yield places, logits, labels
-
-        scores = self.answering.scores(counted(), self.labels[samples], self.groups[samples], True, False)
-        below_all = ranks.total(torch.from_numpy(below_edges)).numpy()
-        shift = reference.shift_of(below_all, len(samples)) if reference else None
-        unfamiliar, (plain, careful) = ranks.total(strange).numpy() > 0, ranks.total(counts).numpy()
-        withheld, groups = unfamiliar | bool(shift and shift.gross), self.groups[samples]
-        return Judged(
-            scores,
-            _tally(careful if shift else plain, withheld, groups),
-            ranks.total(highest).double().sigmoid().numpy(),
-            unfamiliar,
-            reference.band_under(shift, band) if reference else band,
-            shift,
-            _tally(plain, unfamiliar, groups),
-        )
+    def judged(self, sums: Sums, safeguards: Safeguards, samples: np.ndarray | None = None) -> Judged:
+        labels, groups = (each if samples is None else each[samples] for each in (self.labels, self.groups))
+        return judged(sums, self.answering.scores(sums, labels, groups, True, False), safeguards, groups)
 
     def views(self, model: Operator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The views, labels and groups of some cases of each class."""
@@ -246,7 +227,7 @@ class HeldOut:
 
     def _shared(self, model: Operator, samples: np.ndarray, change: Change | None, traits: bool) -> Outputs:
         """For all questions at once. Unchanged cases pass only once, whichever of them are asked for."""
-        passing = samples if change else np.arange(len(self))
+        passing = samples if change or self.sparing else np.arange(len(self))
         keys = [(id(change), passing.tobytes(), own) for own in (True, traits)]
         if (key := next((each for each in keys if each in self._kept), keys[1])) not in self._kept:
             self._kept[key] = Outputs(
@@ -254,12 +235,12 @@ class HeldOut:
             )
         return Outputs(*(table[passing.searchsorted(samples)] for table in self._kept[key]))
 
-    def _as_written(self, outputs: Answers, samples: np.ndarray) -> Answers:
-        firsts = np.cumsum([0, *map(len, self._readers)])
+    def _as_written(self, samples: np.ndarray, outputs: Answers) -> Answers:
+        firsts = np.cumsum([0, *map(len, self.readers)])
         for places, logits, labels in filter(lambda batch: len(batch[0]), outputs):
             split = firsts.searchsorted(samples[places[0]], "right") - 1  # a batch lies within one
             for part, own, truth in self.answering.as_written(
-                logits, labels, self._readers[split], samples[places] - firsts[split], self._question or 0
+                logits, labels, self.readers[split], samples[places] - firsts[split], self._question or 0
             ):
                 yield places[part], own, truth
 
@@ -273,7 +254,7 @@ class HeldOut:
             each = max(sample_bytes, scoring_bytes(architecture, self.inputs.preprocessing.shape))
             at_once = min(max(room // each, 1), at_once)
         first = 0
-        for reader in self._readers:
+        for reader in self.readers:
             for numbers, batch in evaluation_batches(
                 reader,
                 samples[(samples >= first) & (samples < first + len(reader))] - first,
@@ -289,16 +270,3 @@ class HeldOut:
                     ).to(model.device)
                 yield samples.searchsorted(numbers + first), self.inputs.scaled(batch)
             first += len(reader)
-
-
-def _counts(band: Band, logits: Tensor, labels: Tensor) -> Tensor:
-    below, above = band.sides(logits)
-    classes = [labels == label for label in (Label.NOT_P, Label.P, Label.AMBIGUOUS)]
-    counts = [(own & kind).count_nonzero(1) for own in classes for kind in (below, above, own, logits >= 0)]
-    return torch.stack(counts, 1).unflatten(1, (len(classes), -1))
-
-
-def _tally(counts: np.ndarray, withheld: np.ndarray, groups: np.ndarray) -> Tally:
-    below, above, everything, found = np.moveaxis(counts, -1, 0)
-    below, above = (side * ~withheld[:, None] for side in (below, above))
-    return Tally(np.stack([below, everything - below - above, above], -1), found[:, :2], groups)

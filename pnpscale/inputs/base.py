@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from pnpscale.config.train import AugmentConfig, TrainConfig
 from pnpscale.data.batches import Batch, Draws
 from pnpscale.data.dataset import Dataset, Preprocessing
 from pnpscale.data.reader import Arrays, Decoder
+from pnpscale.data.record_cache import RecordCache
 from pnpscale.decode.cells import Cells
 from pnpscale.decode.files import SourceFile
 from pnpscale.model.architecture import Tokenizer
@@ -86,7 +86,7 @@ class Input(Decoder):
         weights: dict[str, Tensor],
         device: torch.device,
         dtype: torch.dtype = torch.float32,
-        cache: Path | None = None,
+        cache: RecordCache | None = None,
         first_test: int = 0,
     ) -> None:
         """Build its `module`, if it has one."""

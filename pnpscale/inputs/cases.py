@@ -4,7 +4,8 @@ import dataclasses
 import os
 import posixpath
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from pnpscale.decode.cells import is_missing, kind_of, read_cells
 from pnpscale.decode.files import SourceFile, is_image, is_litter, list_files
 from pnpscale.decode.image_names import ImageFinder
 from pnpscale.decode.images import is_picture
-from pnpscale.decode.tables import TABLE_SUFFIXES, Table, column_key, read_table, table_of, tables_among
+from pnpscale.decode.tables import TABLE_SUFFIXES, Table, column_key, read_blocks, table_of, tables_among
 from pnpscale.inputs.base import Case
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
@@ -104,29 +105,30 @@ def _from_files(source: str, encoding: RowEncoding, decimal: str | None) -> Iter
         )
     for file in tables:
         yield from _from_table(
-            read_table(file, encoding.columns), ImageFinder(file, files), encoding, decimal
+            partial(read_blocks, file, encoding.columns), ImageFinder(file, files), encoding, decimal
         )
 
 
 def _listed_images(source: str) -> Iterator[Case]:
     """For a model of images alone, from a table with one column that names them."""
     files = list_files(source)
-    table = read_table(files[0], ())
+    blocks = partial(read_blocks, files[0], ())
+    table = next(blocks())
     named = [name for name, cells in table.columns.items() if kind_of(cells[:1000]) == "image"]
     if len(named) != 1:
         raise UserError(
             f"This model takes images, so exactly one column of {table.name} must name image files."
         )
     for case in _from_table(
-        table, ImageFinder(files[0], files), RowEncoding([], [], "", 0, 0, named[0]), None
+        blocks, ImageFinder(files[0], files), RowEncoding([], [], "", 0, 0, named[0]), None
     ):
         yield case if case.image or case.fault else Case(case.source, None, fault="it names no image")
 
 
 def _from_table(
-    table: Table, finder: ImageFinder, encoding: RowEncoding, decimal: str | None
+    blocks: Callable[[], Iterable[Table]], finder: ImageFinder, encoding: RowEncoding, decimal: str | None
 ) -> Iterator[Case]:
-    for row, (cells, fault) in enumerate(read_cells(table, encoding.columns, decimal, encoding.decimal)):
+    for table, row, cells, fault in read_cells(blocks, encoding.columns, decimal, encoding.decimal):
         image, unfound = finder.find(
             table.columns[encoding.image_column][row] if encoding.image_column else ""
         )
@@ -142,11 +144,11 @@ def _from_mappings(
         in_memory = isinstance(row.get(encoding.image_column or ""), np.ndarray | Image.Image)
         images.append(_pixels(row.pop(encoding.image_column or "")) if in_memory else None)
     table = table_of("The input", {name: [row.get(name) for row in keyed] for name in names})
-    for at, (cells, fault) in enumerate(read_cells(table, encoding.columns, decimal)):
+    for _, at, cells, fault in read_cells([table].copy, encoding.columns, decimal):
         image: SourceFile | np.ndarray | None = images[at]
         if encoding.image_column and not is_missing(name := table.columns[encoding.image_column][at]):
             if (path := locate(name)).is_file():
-                image = SourceFile(name, path, path.stat().st_size)
+                image = SourceFile.at(path, name)
             else:
                 fault = f"there is no image '{name}'"
         yield Case(str(at), image, cells, fault, _id(table, at, encoding))

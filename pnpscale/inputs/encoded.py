@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from pnpscale.config.train import AugmentConfig, TrainConfig
 from pnpscale.data.batches import Batch, Draws
 from pnpscale.data.dataset import Preprocessing
-from pnpscale.data.feature_cache import FeatureCache
+from pnpscale.data.record_cache import RecordCache
 from pnpscale.inputs.augment import DRAWS, augment
 from pnpscale.inputs.images import Images, ImageTokenizer
 from pnpscale.model.architecture import Architecture, Layer, Parts, Shape
@@ -33,20 +33,20 @@ class EncodedImages(Images):
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__(preprocessing)
         self.plan = EncoderPlan(**preprocessing.encoder or {})
-        self._cache: FeatureCache | None = None
+        self._cache: RecordCache | None = None
 
     def use(
         self,
         weights: dict[str, Tensor],
         device: torch.device,
         dtype: torch.dtype = torch.float32,
-        cache: Path | None = None,
+        cache: RecordCache | None = None,
         first_test: int = 0,
     ) -> None:
         """The cache is filled in `dtype`. From `first_test` on, cases are in fp32, as `predict` has them."""
         self.module = Encoder(self.plan, weights).to(device)
         self._fast = self.module if dtype == torch.float32 else Encoder(self.plan, weights).to(device, dtype)
-        self._cache, self._first_test = FeatureCache(cache) if cache else None, first_test
+        self._cache, self._first_test = cache, first_test
 
     def tokenizer(self, config: TrainConfig, backbone: str | None) -> "FeatureTokenizer":
         images, (_, width) = super().tokenizer(config, None), self.plan.outputs
@@ -63,13 +63,13 @@ class EncodedImages(Images):
         self, batch: Batch, draws: Draws, config: AugmentConfig, tokenizer: ImageTokenizer, cases: int
     ) -> Batch:
         views = (draws(1)[:, 0].abs() * config.views).long().clamp_max(config.views - 1)
-        fixed, stored = _fixed_draws(batch["cases"], views), batch["images"]
 
         def made(rows: Tensor | slice) -> Tensor:
-            return self._fast(augment(stored[rows], None, fixed[rows], config, tokenizer.shape)[0]).half()
+            return self.of_views(batch["images"][rows], batch["cases"][rows], views[rows], config, tokenizer)
 
         features = self._kept(batch["cases"], views, made, torch.float16).float()
         if self.plan.dense:
+            fixed = _fixed_draws(batch["cases"], views)
             return super().augmented(batch, lambda _: fixed, config, tokenizer, cases) | {
                 "features": features
             }
@@ -81,6 +81,14 @@ class EncodedImages(Images):
         return {name: batch[name] for name in batch if name != "images"} | {
             "features": (features.view(len(shown), -1, shown.shape[1]) * shown[:, None]).view_as(features)
         }
+
+    def of_views(
+        self, stored: Tensor, cases: Tensor, views: Tensor, config: AugmentConfig, tokenizer: Any
+    ) -> Tensor:
+        """The features of one view of each image, as the cache holds them."""
+        return self._fast(
+            augment(stored, None, _fixed_draws(cases, views), config, tokenizer.shape)[0]
+        ).half()
 
     def encoded(self, batch: Batch, piece: int) -> Batch:
         if "cases" not in batch:

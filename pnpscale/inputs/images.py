@@ -42,6 +42,7 @@ class Images(Input):
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         self._own, self._optional = preprocessing, bool(preprocessing.rows)
+        self.settings = preprocessing.scale
         self._shape = (*preprocessing.shape, preprocessing.channels)
         self.layout = [("images", "u1", self._shape), *([("pictured", "?", ())] if self._optional else [])]
         self.modalities, self.trait_names, self.cost = ["image"], [], math.prod(preprocessing.shape)

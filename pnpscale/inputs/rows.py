@@ -41,6 +41,7 @@ class Rows(Input):
 
     def __init__(self, encoding: RowEncoding) -> None:
         self._encoding, self._fields = encoding, len(encoding.fields)
+        self.settings = encoding
         self.layout = [("symbols", "i4", (encoding.slots,)), ("values", "f4", (encoding.slots,))]
         self.modalities = ["fields"] * bool(encoding.fields) + ["text"] * bool(encoding.texts)
         self.sorts_by_length, self.cost = bool(encoding.texts), encoding.slots**2 // 8

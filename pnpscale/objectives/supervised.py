@@ -57,14 +57,23 @@ def entropies(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def mask_losses(logits: Tensor, labels: Tensor) -> Tensor:
+    return losses_from(mask_sums(logits, labels))
+
+
+def mask_sums(logits: Tensor, labels: Tensor) -> Tensor:
+    """Four for each mask, which add up over its parts."""
     logits, labels = logits.float().flatten(1), labels.flatten(1)
     counted, targets = (labels != Label.IGNORE).float(), _targets(labels)
-    entropy, pixels = entropies(logits, labels), counted.sum(1).clamp_min(1)
     probabilities = logits.sigmoid() * counted
+    terms = entropies(logits, labels), counted, probabilities * targets, probabilities + targets
+    return torch.stack([term.sum(1) for term in terms])
+
+
+def losses_from(sums: Tensor) -> Tensor:
+    entropy, pixels, overlap, total = sums
     # Dice weighs a small lesion like a large one. The smoothing gives an empty mask a finite gradient.
-    smoothing = 0.001 * pixels
-    overlap = 2 * (probabilities * targets).sum(1) + smoothing
-    return entropy.sum(1) / pixels + 1 - overlap / ((probabilities + targets).sum(1) + smoothing)
+    smoothing = 0.001 * (pixels := pixels.clamp_min(1))
+    return entropy / pixels + 1 - (2 * overlap + smoothing) / (total + smoothing)
 
 
 def _targets(labels: Tensor) -> Tensor:

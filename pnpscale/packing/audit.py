@@ -15,6 +15,7 @@ from pnpscale.packing.scan import Scan
 from pnpscale.packing.shortcut import SUSPICIOUS_AUC
 from pnpscale.render.pictures import data_url
 from pnpscale.render.templates import render
+from pnpscale.system.spool import Spool
 
 _TILE, _PER_CLASS, _CLASSES, _SETS, _PER_SET, _ROWS = 112, 16, 12, 30, 6, 200
 _OVERLAYS = {Label.P: (255, 64, 32), Label.AMBIGUOUS: (255, 210, 0), Label.IGNORE: (40, 130, 255)}
@@ -78,7 +79,9 @@ def audit_page(
         conflicts=conflicts,
         kept=kept,
         picture=lambda item: _picture(
-            item, scan, 1 if dataset.preprocessing.volume else dataset.preprocessing.channels
+            item,
+            Spool(scan.workers.folder),
+            1 if dataset.preprocessing.volume else dataset.preprocessing.channels,
         ),
         most={
             "per_class": _PER_CLASS,
@@ -90,11 +93,11 @@ def audit_page(
     )
 
 
-def _picture(item: Item, scan: Scan, channels: int) -> str:
+def _picture(item: Item, spool: Spool, channels: int) -> str:
     """The packed pixels under their mask, as a data URL."""
-    pixels = with_channels(with_channels(scan.pixels[item], channels), 3).astype(np.float32)
+    pixels = with_channels(with_channels(spool.read(item.pixels), channels), 3).astype(np.float32)
     if item.masks:
-        mask = scan.masks[item]
+        mask = spool.read(item.mask)
         for label, colour in _OVERLAYS.items():
             inside = (mask == label).reshape(-1, *pixels.shape[:2]).any(0)
             pixels[inside] = 0.6 * pixels[inside] + 0.4 * np.array(colour)

@@ -5,7 +5,7 @@ cut the set into small leaves, several times over, and only images that share a 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 
@@ -19,22 +19,25 @@ from pnpscale.packing.items import Findings, Item
 from pnpscale.packing.scan import Scan
 from pnpscale.render.text import short_list
 from pnpscale.system.cores import usable_cores
+from pnpscale.system.spool import DiskRows
 
 # Later steps take apart a crowd: images that all look alike, such as one template with small marks.
 _DUPLICATE, _SIMILAR = (0.97, 0.99, 0.999), (0.8, 0.9)
 _SKETCH_SIDE, _SKETCH_SLACK = 16, 0.04
 _LEAF, _TREES = 512, 12
 _TURNED, _RINGS, _ANGLES, _HARMONICS, _NEIGHBOURS = (0.95, 0.99), 8, 128, 20, 4
+_AT_ONCE = 1024
+Rows = np.ndarray | DiskRows
+Pictures = Callable[[np.ndarray], np.ndarray]  # by their places in a leaf
 # A correlation, a leaf's pictures and its sketches' products, to pairs of places in the leaf.
-Edges = Callable[[float, Sequence[np.ndarray], np.ndarray], np.ndarray]
+Edges = Callable[[float, Pictures, np.ndarray], np.ndarray]
 
 
 def mark_duplicates(items: list[Item], scan: Scan) -> None:
-    thumbnails, digests = (
-        [scan.thumbnails[item] for item in items],
-        [scan.facts[item].digest for item in items],
-    )
-    for item, duplicates, similar in zip(items, *find_duplicates(thumbnails, digests), strict=True):
+    rows, digests = np.array([item.thumbnail for item in items]), [scan.facts[item].digest for item in items]
+    for item, duplicates, similar in zip(
+        items, *find_duplicates(scan.thumbnails, rows, digests), strict=True
+    ):
         item.duplicate_set, item.similar_set = int(duplicates), int(similar)
 
 
@@ -59,24 +62,19 @@ def has_conflict(members: list[Item]) -> bool:
 
 @threadpool_limits.wrap(1)  # leaves run side by side; BLAS threads would only spin on such small products
 def find_duplicates(
-    thumbnails: Sequence[np.ndarray], digests: Sequence[bytes]
+    thumbnails: Rows, rows: np.ndarray, digests: Sequence[bytes]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Two numbers per image: one that it shares with its duplicates, and one with similar images.
+    """Two numbers per row: one that it shares with its duplicates, and one with similar images.
 
     Similar images are other crops or the next slice, but in some sets mere look-alikes. That is enough to
     keep them in one split, which costs nothing, and not enough to leave one out.
     """
     _, distinct, copies = np.unique(numbered(digests), return_index=True, return_inverse=True)
-    pictures = [thumbnails[image] for image in distinct.tolist()]
-    sketches = _in_parts(_sketch, pictures)
-    similar, crowded = _uncrowded_sets(pictures, sketches, _SIMILAR, _near_edges, _TREES)
+    near, turning = (_Search(thumbnails, rows[distinct], sketch) for sketch in (_sketch, _turning_sketch))
+    similar, crowded = near.uncrowded_sets(_SIMILAR, _near_edges, _TREES)
     # Where most images look alike, as fundus photographs do, different patients can pass the first step.
-    duplicates, _ = _uncrowded_sets(
-        pictures, sketches, _DUPLICATE[1:] if crowded > 0.5 else _DUPLICATE, _near_edges, _TREES
-    )
-    turned, _ = _uncrowded_sets(
-        pictures, _in_parts(_turning_sketch, pictures), _TURNED[crowded > 0.5 :], _turned_edges, _TREES // 3
-    )
+    duplicates, _ = near.uncrowded_sets(_DUPLICATE[crowded > 0.5 :], _near_edges, _TREES)
+    turned, _ = turning.uncrowded_sets(_TURNED[crowded > 0.5 :], _turned_edges, _TREES // 3)
     return joined([duplicates, turned])[copies], similar[copies]
 
 
@@ -88,29 +86,60 @@ def joined(numberings: Sequence[np.ndarray]) -> np.ndarray:
     )
 
 
-def _uncrowded_sets(
-    pictures: Sequence[np.ndarray],
-    sketches: np.ndarray,
-    correlations: Sequence[float],
-    edges: Edges,
-    trees: int,
-) -> tuple[np.ndarray, float]:
-    """A number per image, and the share of the images that were in a crowd at the first step."""
-    sets, open_images, shares = np.arange(len(pictures)), np.arange(len(pictures)), []
-    for correlation in correlations:
-        found = _near_sets(
-            [pictures[image] for image in open_images.tolist()],
-            sketches[open_images],
-            partial(edges, correlation),
-            trees,
-        )
-        crowded = np.bincount(found)[found] > max(12, len(pictures) // 10)
-        sets[open_images[~crowded]] = sets.max() + 1 + found[~crowded]
-        open_images = open_images[crowded]
-        shares.append(len(open_images) / len(pictures))
-        if not len(open_images):
-            break
-    return numbered(sets.tolist()), shares[0]
+class _Search:
+    """Among some `rows` of the thumbnails. Those and their sketches stay on disk."""
+
+    def __init__(
+        self, thumbnails: Rows, rows: np.ndarray, sketch: Callable[[np.ndarray], np.ndarray]
+    ) -> None:
+        self._thumbnails, self._rows, self._sketches = thumbnails, rows, DiskRows()
+        for part in _in_parts(rows):
+            self._sketches.extend(sketch(thumbnails[part]))
+
+    def uncrowded_sets(
+        self, correlations: Sequence[float], edges: Edges, trees: int
+    ) -> tuple[np.ndarray, float]:
+        """A number per image, and the share of the images that were in a crowd at the first step."""
+        count = len(self._rows)
+        sets, open_images, shares = np.arange(count), np.arange(count), []
+        for correlation in correlations:
+            found = self._near_sets(open_images, partial(edges, correlation), trees)
+            crowded = np.bincount(found)[found] > max(12, count // 10)
+            sets[open_images[~crowded]] = sets.max() + 1 + found[~crowded]
+            open_images = open_images[crowded]
+            shares.append(len(open_images) / count)
+            if not len(open_images):
+                break
+        return numbered(sets.tolist()), shares[0]
+
+    def _near_sets(self, images: np.ndarray, edges: Callable[..., np.ndarray], trees: int) -> np.ndarray:
+        sets = np.arange(len(images))
+
+        def in_leaf(leaf: np.ndarray) -> np.ndarray:
+            sketches, rows = self._sketches[images[leaf]], self._rows[images[leaf]]
+            products = (sketches @ sketches.T) * (sets[leaf, None] != sets[leaf])
+            return sets[leaf[edges(lambda places: self._thumbnails[rows[places]], products)]]
+
+        with ThreadPoolExecutor(usable_cores()) as threads:
+            for leaves in self._trees(images, trees if len(images) > _LEAF else 1):
+                found = list(threads.map(in_leaf, leaves))
+                sets = linked(len(images), *np.concatenate(found, axis=1))[sets]
+        return sets
+
+    def _trees(self, images: np.ndarray, count: int) -> Iterator[list[np.ndarray]]:
+        depth = max(0, int(np.ceil(np.log2(len(images) / _LEAF))))
+        random, width = np.random.default_rng(0), self._sketches[images[:1]].shape[1]
+        for _ in range(count):
+            planes, leaves = random.standard_normal((width, depth), np.float32), [np.arange(len(images))]
+            heights = np.concatenate([self._sketches[part] @ planes for part in _in_parts(images)])
+            for level in range(depth):
+                ordered = (leaf[np.argsort(heights[leaf, level], kind="stable")] for leaf in leaves)
+                leaves = [half for leaf in ordered for half in np.array_split(leaf, 2)]
+            yield leaves
+
+
+def _in_parts(numbers: np.ndarray) -> list[np.ndarray]:
+    return np.split(numbers, range(_AT_ONCE, len(numbers), _AT_ONCE))
 
 
 def numbered(keys: Sequence[Hashable]) -> np.ndarray:
@@ -130,45 +159,28 @@ def linked(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return connected_components(graph, directed=False)[1]
 
 
-def _near_sets(
-    pictures: Sequence[np.ndarray], sketches: np.ndarray, edges: Callable[..., np.ndarray], trees: int
-) -> np.ndarray:
-    random, sets = np.random.default_rng(0), np.arange(len(pictures))
-
-    def in_leaf(leaf: np.ndarray) -> np.ndarray:
-        rows = sketches[leaf]
-        products = (rows @ rows.T) * (sets[leaf, None] != sets[leaf])
-        return sets[leaf[edges([pictures[image] for image in leaf.tolist()], products)]]
-
-    with ThreadPoolExecutor(usable_cores()) as threads:
-        for _ in range(trees if len(pictures) > _LEAF else 1):
-            found = list(threads.map(in_leaf, _leaves(sketches, random)))
-            sets = linked(len(pictures), *np.concatenate(found, axis=1))[sets]
-    return sets
-
-
-def _near_edges(correlation: float, pictures: Sequence[np.ndarray], products: np.ndarray) -> np.ndarray:
+def _near_edges(correlation: float, pictures: Pictures, products: np.ndarray) -> np.ndarray:
     if not len(suspects := np.flatnonzero((products > correlation - _SKETCH_SLACK).any(1))):
         return np.empty((2, 0), np.int64)
-    details = _unit(_high_pass([pictures[image] for image in suspects.tolist()]))
+    details = _unit(_high_pass(pictures(suspects)))
     # An edge per image, to the first of its set: a crowd would have one per pair.
     local = linked(len(suspects), *np.nonzero(details @ details.T > correlation))
     return np.stack([suspects, suspects[leaders(local)]])
 
 
-def _turned_edges(correlation: float, pictures: Sequence[np.ndarray], products: np.ndarray) -> np.ndarray:
+def _turned_edges(correlation: float, pictures: Pictures, products: np.ndarray) -> np.ndarray:
     """Each image against its likeliest few, at every angle and mirrored."""
     if not len(suspects := np.flatnonzero(products.max(1) > 0.8)):
         return np.empty((2, 0), np.int64)
     nearest = np.argsort(-products[np.ix_(suspects, suspects)], axis=1)[:, :_NEIGHBOURS]
-    spectra = _ring_spectra([pictures[image] for image in suspects.tolist()])
+    spectra = _ring_spectra(pictures(suspects))
     both = [np.einsum("irh,inrh->inh", own, spectra[nearest]) for own in (spectra, spectra.conj())]
     best = fft.irfft(np.pad(both, [(0, 0)] * 3 + [(1, 0)]), 2 * _ANGLES).max((0, 3)) * _ANGLES
     first, which = np.nonzero(best > correlation)
     return suspects[np.stack([first, nearest[first, which]])]
 
 
-def _ring_spectra(pictures: Sequence[np.ndarray]) -> np.ndarray:
+def _ring_spectra(pictures: np.ndarray) -> np.ndarray:
     """Images × rings × harmonics, of length 1. A turn changes only their phases, and a mirror their signs."""
     details = _high_pass(pictures).reshape(len(pictures), -1)
     return _unit((details @ _ring_basis(len(pictures[0]))).view(np.complex64)).reshape(-1, _RINGS, _HARMONICS)
@@ -184,34 +196,20 @@ def _ring_basis(side: int) -> np.ndarray:
     return waves.reshape(side**2, -1).astype(np.complex64).view(np.float32)
 
 
-def _turning_sketch(pictures: Sequence[np.ndarray]) -> np.ndarray:
+def _turning_sketch(pictures: np.ndarray) -> np.ndarray:
     """Without the fall of strength with the harmonic, which all images share."""
     sizes = 100 * np.abs(_ring_spectra(pictures))
     return _unit(sizes - sizes.mean(1, keepdims=True))
 
 
-def _in_parts(sketch: Callable[[Sequence[np.ndarray]], np.ndarray], pictures: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate([sketch(pictures[at : at + 1024]) for at in range(0, len(pictures), 1024)])
-
-
-def _leaves(sketches: np.ndarray, random: np.random.Generator) -> list[np.ndarray]:
-    depth = max(0, int(np.ceil(np.log2(len(sketches) / _LEAF))))
-    heights = sketches @ random.standard_normal((sketches.shape[1], depth), np.float32)
-    leaves = [np.arange(len(sketches))]
-    for level in range(depth):
-        ordered = (leaf[np.argsort(heights[leaf, level], kind="stable")] for leaf in leaves)
-        leaves = [half for leaf in ordered for half in np.array_split(leaf, 2)]
-    return leaves
-
-
-def _high_pass(pictures: Sequence[np.ndarray]) -> np.ndarray:
+def _high_pass(pictures: np.ndarray) -> np.ndarray:
     """Without the broad shading, which all chest X-rays or all fundus photographs share."""
-    pixels = np.stack(pictures).astype(np.float32)
+    pixels = pictures.astype(np.float32)
     blur = ndimage.gaussian_filter1d(np.eye(pixels.shape[1], dtype=np.float32), 2, axis=0)
     return pixels - blur @ pixels @ blur.T
 
 
-def _sketch(pictures: Sequence[np.ndarray]) -> np.ndarray:
+def _sketch(pictures: np.ndarray) -> np.ndarray:
     details = _high_pass(pictures)
     basis = fft.dct(np.eye(details.shape[1], dtype=np.float32), norm="ortho", axis=0)[:_SKETCH_SIDE]
     return _unit(basis @ details @ basis.T)

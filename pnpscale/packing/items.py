@@ -11,6 +11,7 @@ from pnpscale.decode.files import SourceFile
 from pnpscale.decode.labels import Label
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
+from pnpscale.system.spool import Place
 
 _SPLIT_SPELLINGS = {
     "train": "train|training",
@@ -21,7 +22,7 @@ _SPLIT_SPELLINGS = {
 _SHOWN_PROBLEMS = 200
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Item:
     name: str
     image: SourceFile | np.ndarray | None
@@ -37,6 +38,11 @@ class Item:
     duplicate_set: int = 0  # shared with its exact and near duplicates
     similar_set: int = 0  # shared with similar images
     group: int = 0  # shared by all of a patient's images and their duplicates
+    thumbnail: int = 0  # its row among the scan's
+    # In the spool: its pixels and its mask at the packed size, and the mask compressed at its file's size.
+    pixels: Place | None = None
+    mask: Place | None = None
+    truth: Place | None = None
 
 
 @dataclass

@@ -25,7 +25,7 @@ _VOID = 255  # by PASCAL VOC's convention, among small class numbers
 @dataclass(frozen=True)
 class MaskSummary:
     shape: tuple[int, ...]
-    counts: Counter[int]  # of each value's pixels, unless it is soft
+    counts: dict[int, int]  # of each value's pixels, unless it is soft
     jpeg: bool
     soft: bool
     orientation: int
@@ -98,7 +98,7 @@ def _check_none_emptied(masks: Sequence[MaskSummary], positive: list[int], other
 def _has_void(masks: Sequence[MaskSummary]) -> bool:
     """255 beside regions of small class numbers, in most masks that have it. Stray pixels do not count."""
 
-    def has_classes(counts: Counter[int]) -> bool:
+    def has_classes(counts: dict[int, int]) -> bool:
         others = {value: count for value, count in counts.items() if value not in (0, _VOID)}
         return max(others, default=64) < 64 and sum(others.values()) > counts[_VOID] / 10
 

@@ -13,10 +13,12 @@ from contextlib import contextmanager, suppress
 
 from upath import UPath
 
-from pnpscale.data.dataset import SPLITS, Dataset
+from pnpscale.data.dataset import SPLITS, Dataset, Shard
+from pnpscale.data.writer import shard_name
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import is_local, make_folder
+from pnpscale.system.workers import overlapped
 
 _STAGING = ".pack-"
 _OURS = re.compile(rf"({'|'.join(SPLITS)})(-\d{{6}}\.tar|\.(index|keys)\.npy)")
@@ -31,26 +33,36 @@ def earlier_pack(out: UPath) -> Dataset | None:
 
 
 @contextmanager
-def staging(out: UPath) -> Iterator[UPath]:
-    folder = out / f"{_STAGING}{secrets.token_hex(4)}"
+def staging(out: UPath, resumes: bool) -> Iterator[UPath]:
+    """If it `resumes`, it takes the folder that an unfinished command has left, and leaves its own."""
+
+    def is_in_use(folder: UPath) -> bool:
+        return bool((current := _current(out)) and current.folder == folder.name)
+
+    left = (path for path in out.iterdir() if path.name.startswith(_STAGING) and not is_in_use(path))
+    folder = (resumes and next(left, None)) or out / f"{_STAGING}{secrets.token_hex(4)}"
     make_folder(folder)
     try:
         yield folder
     finally:
-        current = _current(out)
-        if folder.exists() and not (current and current.folder == folder.name):
+        if not resumes and folder.exists() and not is_in_use(folder):
             folder.fs.rm(folder.path, recursive=True)
 
 
 def publish(staged: Dataset, out: UPath) -> Dataset:
     dataclasses.replace(staged, root=out, folder=staged.root.name).commit()
-    names = {path.name for path in staged.root.iterdir()}
+    names = {
+        path.name: path.name for path in staged.root.iterdir() if path.suffix in (".npy", ".csv", ".html")
+    }
+    published = dataclasses.replace(staged, root=out, splits=dict(staged.splits))
+    for name, split in () if staged.foreign else staged.splits.items():
+        shards = [Shard(shard_name(name, at), shard.bytes) for at, shard in enumerate(split.shards)]
+        names |= {new.name: old.name for new, old in zip(shards, split.shards, strict=True)}
+        published.splits[name] = dataclasses.replace(split, shards=shards)
     for path in list(out.iterdir()):
         if path.name in names or _OURS.fullmatch(path.name):
             path.unlink()
-    for name in names:
-        _duplicate(staged.root / name, out / name)
-    published = dataclasses.replace(staged, root=out)
+    list(overlapped(lambda name: _duplicate(staged.root / names[name], out / name), names, not is_local(out)))
     published.commit()
     for path in list(out.iterdir()):
         if path.name.startswith(_STAGING):  # ours, and any that a killed run left

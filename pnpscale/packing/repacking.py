@@ -9,6 +9,7 @@ from pnpscale.config.pack import PackConfig
 from pnpscale.data.dataset import SPLITS, Dataset
 from pnpscale.data.identity import digest, row_key, stored_keys
 from pnpscale.packing.items import Item
+from pnpscale.packing.scan import Scan
 from pnpscale.system.storage import csv_text
 
 CONTEXT_ROWS = 12
@@ -39,7 +40,7 @@ def pack_to_follow(config: PackConfig, replaced: Dataset | None) -> Dataset | No
     )
 
 
-def earlier_splits(earlier: Dataset, source_keys: dict[Item, int]) -> dict[Item, str]:
+def earlier_splits(earlier: Dataset, items: list[Item], source_keys: np.ndarray) -> dict[Item, str]:
     """By source or, in a pack without those keys, by name. A row that has moved is found by its cells."""
     by_source, by_cells, uses = dict[int | str, str](), dict[int, str](), Counter[int]()
     for split in reversed(SPLITS):  # so that a case which was in several keeps the one that saw most of it
@@ -50,7 +51,7 @@ def earlier_splits(earlier: Dataset, source_keys: dict[Item, int]) -> dict[Item,
             uses.update(keys)
             by_cells |= dict.fromkeys(keys, split)
     found = {}
-    for item, key in source_keys.items():
+    for item, key in zip(items, source_keys.tolist(), strict=True):
         split_by_source = by_source.get(key if earlier.splitting else csv_text(item.name))
         cells = row_key(item.row) if by_cells and item.row is not None else 0
         if known := by_cells[cells] if uses[cells] == 1 else split_by_source:
@@ -58,10 +59,11 @@ def earlier_splits(earlier: Dataset, source_keys: dict[Item, int]) -> dict[Item,
     return found
 
 
-def source_keys(items: list[Item], pixel_digests: dict[Item, bytes]) -> dict[Item, int]:
+def source_keys(items: list[Item], scan: Scan) -> np.ndarray:
     """An image's is the same at any size. Rows can be equal by chance, but not with those above them too."""
-    rows = np.array([0 if item in pixel_digests else row_key(item.row or {}) for item in items], "<u8")
-    return {
-        item: digest(pixel_digests.get(item) or rows[max(at - CONTEXT_ROWS, 0) : at + 1].tobytes())
+    rows = np.array([0 if item in scan.facts else row_key(item.row or {}) for item in items], "<u8")
+    sources = (
+        scan.facts[item].digest if item in scan.facts else rows[max(at - CONTEXT_ROWS, 0) : at + 1].tobytes()
         for at, item in enumerate(items)
-    }
+    )
+    return np.fromiter(map(digest, sources), "<u8")

@@ -6,16 +6,23 @@ from PIL import Image
 from pnpscale.decode.labels import Label
 from pnpscale.evaluation.linear_probe import linear_auc
 from pnpscale.packing.items import Findings, Item
-from pnpscale.packing.scan import Spool
+from pnpscale.system.spool import Place, Spool
+from pnpscale.system.storage import is_local
+from pnpscale.system.workers import Workers
 
 SUSPICIOUS_AUC = 0.95
 _MOST_IMAGES, _LEAST_PER_CLASS = 10_000, 5
 
 
-def probe_shortcut(items: list[Item], pixels: Spool, findings: Findings) -> float | None:
+def probe_shortcut(items: list[Item], workers: Workers, findings: Findings) -> float | None:
     """The AUC of a logistic regression from train on test, or on val if test is too small."""
+    chosen = [_some(items, split) for split in ("train", "test", "val")]
+    places = [item.pixels for own in chosen for item in own]
+    tiny = b"".join(workers.map(_thumbnail, places, "Probing", 1024, not is_local(workers.folder)))
+    features = np.split(np.frombuffer(tiny, np.uint8).reshape(-1, 192), np.cumsum(list(map(len, chosen[:2]))))
     (train, train_labels), *held_out = (
-        _thumbnails(items, split, pixels) for split in ("train", "test", "val")
+        (rows.astype(float), np.array([item.label for item in own], np.int64))
+        for rows, own in zip(features, chosen, strict=True)
     )
     usable = [pair for pair in held_out if np.bincount(pair[1], minlength=2).min() >= _LEAST_PER_CLASS]
     if not usable or len(set(train_labels)) < 2:
@@ -29,11 +36,15 @@ def probe_shortcut(items: list[Item], pixels: Spool, findings: Findings) -> floa
     return auc
 
 
-def _thumbnails(items: list[Item], split: str, pixels: Spool) -> tuple[np.ndarray, np.ndarray]:
+def _some(items: list[Item], split: str) -> list[Item]:
     members = [item for item in items if item.split == split and item.label in (Label.NOT_P, Label.P)]
-    chosen = [members[place] for place in np.random.default_rng(0).permutation(len(members))[:_MOST_IMAGES]]
-    pictures = (
-        Image.fromarray(pixels[item].squeeze()).resize((8, 8), Image.Resampling.BOX) for item in chosen
+    return [members[place] for place in np.random.default_rng(0).permutation(len(members))[:_MOST_IMAGES]]
+
+
+def _thumbnail(spool: Spool, place: Place | None) -> bytes:
+    return (
+        Image.fromarray(spool.read(place).squeeze())
+        .resize((8, 8), Image.Resampling.BOX)
+        .convert("RGB")
+        .tobytes()
     )
-    features = [np.asarray(picture.convert("RGB")).ravel() for picture in pictures]
-    return np.array(features, np.float64), np.array([item.label for item in chosen], np.int64)

@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from PIL import Image
@@ -19,8 +18,11 @@ from pnpscale.decode.volumes import Volume, VolumePlan, read_volume, resampled, 
 from pnpscale.packing.items import Findings, Item
 from pnpscale.packing.mask_plan import MaskSummary, decide_encodings
 from pnpscale.packing.questions import settle
-from pnpscale.packing.scan import THUMBNAIL, Facts, Scan, parallel
+from pnpscale.packing.scan import THUMBNAIL, Facts, Scan, Scanned
+from pnpscale.packing.shards import Spooled
 from pnpscale.system.errors import UserError
+from pnpscale.system.spool import Spool
+from pnpscale.system.workers import Workers
 
 PREVIEW, SAMPLE = 112, 2000
 MOST_VOXELS = 64**3  # of a volume to classify
@@ -45,15 +47,15 @@ class PackedVolumes:
     def __init__(self, found: list[Item], config: PackConfig, scan: Scan, findings: Findings) -> None:
         if found[0].row is not None or config.channels:
             raise UserError("Volumes take neither a table's fields nor channels=.")
-        findings.noun, self._config, self._scan, looks = "volumes", config, scan, {}
-        with parallel(
-            found, _workers(config, max(getattr(item.image, "size", 0) for item in found)), 1
-        ) as mapper:
-            for item, result in zip(found, mapper(_look, found, "Reading volumes"), strict=True):
-                if isinstance(result, str):
-                    findings.problems.append((item.name, result))
-                else:
-                    scan.facts[item], scan.pixels[item], scan.thumbnails[item], looks[item] = result
+        findings.noun, looks, spool = "volumes", {}, Spool(scan.workers.folder)
+        _spare_memory(scan.workers, max(getattr(item.image, "size", 0) for item in found))
+        for item, result in zip(found, scan.workers.map(_look, found, "Reading volumes"), strict=True):
+            if isinstance(result, str):
+                findings.problems.append((item.name, result))
+            else:
+                scan.add(item, result[0])
+                looks[item] = result[1]
+        _spare_memory(scan.workers, max((math.prod(own.shape) for own in scan.facts.values()), default=0))
         channels = Counter(len(look.lows) for look in looks.values()).most_common(1)
         for item, look in looks.items():
             if len(look.lows) != channels[0][0]:
@@ -63,30 +65,44 @@ class PackedVolumes:
             [(scan.facts[item].shape, looks[item]) for item in self.items], config, findings
         )
         masks = [mask for item in self.items for mask in scan.facts[item].masks]
-        self._encodings = decide_encodings(masks, config, findings) if masks else []
+        encodings = decide_encodings(masks, config, findings) if masks else []
         for item in self.items if masks else ():
             values = np.array([value for mask in scan.facts[item].masks for value in mask.counts])
-            item.labels = [int(Label.P in own.of_values(values)) for own in self._encodings]
+            item.labels = [int(Label.P in own.of_values(values)) for own in encodings]
             item.label = overall(item.labels)
-            scan.masks[item] = np.stack(
-                [own.of_values(np.asarray(looks[item].mask)) for own in self._encodings]
+            item.mask = spool.write(
+                np.stack([own.of_values(np.asarray(looks[item].mask)) for own in encodings])
             )
-        if len(self._encodings) > 1:
+        spool.save()
+        if len(encodings) > 1:
             settle(self.items, config.questions, findings)
 
-    def samples(self, keys: dict[Item, str], split: str) -> Iterator[Sample]:
-        items = [item for item in keys if item.split == split]
-        largest = max(math.prod(facts.shape) for facts in self._scan.facts.values())
-        with parallel(items, _workers(self._config, largest), 1) as mapper:
-            stored = mapper(partial(_stored, self.preprocessing, self._encodings), items, f"Writing {split}")
-            for item, (voxels, mask, truth, places) in zip(items, stored, strict=True):
-                labels = item.labels if len(item.labels) > 1 else ()
-                yield Sample(keys[item], voxels, item.label, item.group, mask, None, truth, labels, places)
+        self.source = StoredVolumes(0, False, self.preprocessing, encodings)
 
 
-def _workers(config: PackConfig, size: int) -> int | None:
-    """Large scans go one at a time, unless more are asked for."""
-    return config.workers or (1 if size > WORKER_VOXELS / 2 else None)
+@dataclass(frozen=True)
+class StoredVolumes(Spooled):
+    """They are read again, now that there is a plan."""
+
+    preprocessing: Preprocessing
+    encodings: list[MaskEncoding]
+
+    def size(self, item: Item) -> int:
+        return math.prod(self.preprocessing.shape) * (2 * self.preprocessing.channels + len(self.encodings))
+
+    def needed(self, item: Item) -> Item:
+        return item
+
+    def samples(self, spool: Spool, items: list[Item]) -> Iterator[Sample]:
+        for item in items:
+            voxels, mask, truth, places = _stored(self.preprocessing, self.encodings, item)
+            yield Sample("", voxels, item.label, item.group, mask, None, truth, item.labels, places)
+
+
+def _spare_memory(workers: Workers, size: int) -> None:
+    """On one machine large scans go one at a time."""
+    if size > WORKER_VOXELS / 2 and not workers.resumes:
+        workers.count = 1
 
 
 def _plan(scans: list[tuple[tuple[int, ...], Look]], config: PackConfig, findings: Findings) -> Preprocessing:
@@ -159,7 +175,7 @@ def _read(item: Item) -> tuple[Volume, list[np.ndarray]]:
     return volume, masks
 
 
-def _look(item: Item) -> tuple[Facts, np.ndarray, np.ndarray, Look] | str:
+def _look(spool: Spool, item: Item) -> tuple[Scanned, Look] | str:
     try:
         volume, masks = _read(item)
     except UserError as error:
@@ -193,7 +209,7 @@ def _look(item: Item) -> tuple[Facts, np.ndarray, np.ndarray, Look] | str:
     few = sample[np.linspace(0, len(sample) - 1, SAMPLE).astype(int)].astype(np.float32)
     look = Look(volume.geometry.spacing, few, anywhere.min(0), values.dtype == np.uint8, preview)
     facts = Facts(shape, 1, False, digest.digest(), volume.patient, None, summaries)
-    return facts, gray(values[shown], PREVIEW)[..., None], thumbnail, look
+    return (facts, spool.write(gray(values[shown], PREVIEW)[..., None]), thumbnail.tobytes()), look
 
 
 def _stored(

@@ -2,9 +2,11 @@
 
 import dataclasses
 import hashlib
+import io
 import json
 import socket
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +18,7 @@ from upath import UPath
 
 from pnpscale.data.dataset import Preprocessing
 from pnpscale.data.reader import SplitReader
-from pnpscale.decode.files import scratch_folder
+from pnpscale.data.record_cache import RecordCache
 from pnpscale.deploy.bundle import as_tensors
 from pnpscale.deploy.description import read_arrays
 from pnpscale.model.encoder import UNSCALED, Encoder, EncoderPlan, converted, statistics_of
@@ -57,14 +59,27 @@ class Encoding:
 
     def start(self, device: torch.device, dtype: torch.dtype) -> None:
         """A GPU encodes a view again faster than it could fetch it."""
-        dataset, inputs = self.model.dataset, self.model.inputs
+        inputs = self.model.inputs
         if not inputs.preprocessing.encoder or inputs[0].module:
             return
-        root = Path(self.folder.path) if is_local(self.folder) else scratch_folder()
-        name = _digest(self._file.name, self._views, dtype)
-        cache = root / f"{socket.gethostname()}-{name}" if device == CPU else None
+        name = f"{socket.gethostname()}-{_digest(self._file.name, self._views, dtype)}"
+        cache = RecordCache(name, Path(self.folder.path) if is_local(self.folder) else None)
+        self.load(device, dtype, cache if device == CPU else None)
+        for path in self.shared_tokens.glob("*.npy") if device == CPU else ():
+            view, first = map(int, path.stem.split("-"))
+            if not cache.get(view, first, np.empty(self._plan.outputs, np.float16)):
+                for case, features in enumerate(np.load(io.BytesIO(path.read_bytes())), first):
+                    cache.put(view, case, features)
+
+    def load(self, device: torch.device, dtype: torch.dtype, cache: RecordCache | None = None) -> None:
+        dataset, weights = self.model.dataset, safetensors.torch.load(self._file.read_bytes())
         first_test = int(dataset.numbers("calibration").max(initial=dataset.numbers("val")[-1])) + 1
-        inputs[0].use(safetensors.torch.load(self._file.read_bytes()), device, dtype, cache, first_test)
+        self.model.inputs[0].use(weights, device, dtype, cache, first_test)
+
+    @property
+    def shared_tokens(self) -> UPath:
+        """Where a cluster leaves the views that it has encoded ahead, as VIEW-FIRST_CASE.npy."""
+        return self.folder / f"tokens-{_digest(self._file.name, self._views, self.model.config.precision)}"
 
     @property
     def cut(self) -> dict[str, Any]:
@@ -77,7 +92,7 @@ class Encoding:
         own, encoder = self.model.inputs.preprocessing, cast(Encoder | None, self.model.inputs[0].module)
         return dataclasses.replace(own, encoder=dataclasses.asdict(encoder.plan) if encoder else None)
 
-    @property
+    @cached_property
     def _is_cut(self) -> bool:
         config, plan, budget = (
             self.model.config,

@@ -6,13 +6,22 @@ import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from upath import UPath
 
 from pnpscale.system.errors import UserError
 from pnpscale.system.lease import Lease
-from pnpscale.system.storage import is_local, locate, read_chunks, real_path, write_json
+from pnpscale.system.storage import (
+    CONNECTIONS,
+    is_local,
+    locate,
+    make_folder,
+    read_chunks,
+    real_path,
+    write_json,
+)
+from pnpscale.system.workers import Workers
 
 _LEFT_BY_FILE_BROWSERS = (".DS_Store", "Thumbs.db")
 
@@ -33,21 +42,21 @@ def claimed(out: UPath, name: str, replaced: Iterable[UPath], inputs: Iterable[s
 
 
 @contextmanager
-def replacing(out: UPath, names: Sequence[str], inputs: Iterable[str]) -> Iterator[UPath]:
-    """Yields a local folder to write `names` in. They reach `out` only if all went well.
+def replacing(
+    out: UPath, names: Sequence[str], inputs: Sequence[str], workers: Workers | None = None
+) -> Iterator[UPath]:
+    """Yields a folder to write `names` in, also for the `workers`. They reach `out` only if all went well.
 
     The first name is a file. It is there only while all the others are complete and belong to it.
     """
     first, ledger = names[0], out / f".{names[0]}.written"
     with claimed(out, first, [out / name for name in written_names(out, names)], inputs) as lease:
         _refuse_others_files(out, names, ledger)
-        for abandoned in out.glob(".*.staged-*") if is_local(out) else ():
-            if abandoned.name.startswith(f".{first}.staged-"):
-                out.fs.rm(abandoned.path, recursive=True)
-        parent, prefix = out.path if is_local(out) else None, f".{first}.staged-"
-        with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as scratch:
-            staged = UPath(scratch) / "new"
-            staged.mkdir()
+        with (
+            _staging(out, first, workers) as scratch,
+            workers.started(out / f".{first}.work", inputs) if workers else nullcontext(),
+        ):
+            make_folder(staged := scratch / "new")
             yield staged
             new, old = _checksums(staged, _files(staged, names)), _refuse_others_files(out, names, ledger)
             lease.renew()
@@ -56,6 +65,25 @@ def replacing(out: UPath, names: Sequence[str], inputs: Iterable[str]) -> Iterat
             write_json(ledger, {name: old.get(name, []) + new.get(name, []) for name in old | new})
             _swap(staged, out, earlier_names)
             write_json(ledger, new)
+        _remove(out / f".{first}.work")
+
+
+@contextmanager
+def _staging(out: UPath, first: str, workers: Workers | None) -> Iterator[UPath]:
+    """One process fills a local folder faster than a store."""
+    for abandoned in [path for path in out.iterdir() if path.name.startswith(f".{first}.staged-")]:
+        _remove(abandoned)
+    with tempfile.TemporaryDirectory() as local:
+        folder = out / f".{first}.staged-{secrets.token_hex(8)}" if workers or is_local(out) else UPath(local)
+        try:
+            yield folder
+        finally:
+            _remove(folder)
+
+
+def _remove(path: UPath) -> None:
+    if path.exists():
+        path.fs.rm(path.path, recursive=True)
 
 
 def written_names(out: UPath, names: Sequence[str]) -> list[str]:
@@ -84,13 +112,14 @@ def _swap(staged: UPath, out: UPath, names: list[str]) -> None:
     for name in names if len(names) > 1 else ():  # one file alone is replaced in one step
         if is_local(out) and (out / name).exists():
             (out / name).replace(staged.with_name(secrets.token_hex(8)))
-        elif (out / name).exists():
-            out.fs.rm((out / name).path, recursive=True)
+        else:
+            _remove(out / name)
     for name in reversed(names):
         if is_local(out) and (staged / name).exists():
             (staged / name).replace(out / name)
         elif files := _files(staged, [name]):
-            out.fs.put([(staged / file).path for file in files], [(out / file).path for file in files])
+            copy = out.fs.put if is_local(staged) else out.fs.copy
+            copy([(staged / file).path for file in files], [(out / file).path for file in files])
 
 
 def _files(folder: UPath, names: Iterable[str]) -> list[str]:
@@ -106,7 +135,7 @@ def _checksums(folder: UPath, names: list[str]) -> Ledger:
             crc32 = zlib.crc32(chunk, crc32)
         return [crc32]
 
-    with ThreadPoolExecutor(1 if is_local(folder) else 10) as threads:
+    with ThreadPoolExecutor(1 if is_local(folder) else CONNECTIONS) as threads:
         return dict(zip(names, threads.map(checksum, names), strict=True))
 
 

@@ -15,6 +15,7 @@ from upath.implementations.cloud import CloudPath
 
 from pnpscale.system.errors import Damaged, Unreachable, UserError
 
+CONNECTIONS = 10  # botocore's pool
 Location = str | os.PathLike[str] | UPath
 
 

@@ -27,7 +27,7 @@ from pnpscale.objectives.objective import Objective
 from pnpscale.objectives.supervised import Losses, Supervised
 from pnpscale.system.errors import UserError
 from pnpscale.tasks.scorers import Scorer
-from pnpscale.tasks.scores import Answers, Judged, Scores
+from pnpscale.tasks.scores import Judged, Scores, Sums
 
 # A batch, its random numbers, and the tokenizers that it is made for, to a batch that is ready for the model.
 View = Callable[[Batch, Draws, Mapping[str, Tokenizer]], Batch]
@@ -120,8 +120,12 @@ class Answering(Task):
     folders: ClassVar[dict[str, str]] = {}  # that `predict` writes, with the field of a prediction for each
 
     @abstractmethod
+    def sum_up(self, sums: Sums, logits: Tensor, labels: Tensor, final: bool) -> None:
+        """Add what `scores` needs of some cases."""
+
+    @abstractmethod
     def scores(
-        self, outputs: Answers, labels: np.ndarray, groups: np.ndarray, final: bool, joint: bool
+        self, sums: Sums, labels: np.ndarray, groups: np.ndarray, final: bool, joint: bool
     ) -> Scores: ...
 
     def as_written(

@@ -18,10 +18,9 @@ from pnpscale.data.reader import Arrays
 from pnpscale.decode.labels import LABEL_NAMES, Label
 from pnpscale.model.architecture import Architecture, Layer, Parts
 from pnpscale.objectives.supervised import entropies
-from pnpscale.system import ranks
 from pnpscale.system.errors import UserError
 from pnpscale.tasks.base import Answering
-from pnpscale.tasks.scores import Answers, Judged, Scores
+from pnpscale.tasks.scores import Judged, Scores, Sums
 
 
 @dataclass(frozen=True)
@@ -53,13 +52,11 @@ class Classify(Answering):
         wanted = least / (1 - least) * max(counts[Label.NOT_P], counts[Label.P])
         return [*(max(int(wanted / counts[label]), 1) for label in (Label.NOT_P, Label.P)), 1, 0]
 
-    def scores(
-        self, outputs: Answers, labels: np.ndarray, groups: np.ndarray, final: bool, joint: bool
-    ) -> Scores:
-        mine = torch.zeros(len(labels), dtype=torch.float64)
-        for numbers, batch_logits, _ in outputs:
-            mine[numbers] = batch_logits[: len(numbers)].double().cpu()
-        logits, truth = ranks.total(mine), torch.from_numpy(labels.copy())
+    def sum_up(self, sums: Sums, logits: Tensor, labels: Tensor, final: bool) -> None:
+        sums.add(logits=logits)
+
+    def scores(self, sums: Sums, labels: np.ndarray, groups: np.ndarray, final: bool, joint: bool) -> Scores:
+        logits, truth = torch.from_numpy(sums.table("logits")).double(), torch.from_numpy(labels.copy())
         probabilities = logits.sigmoid().numpy()
         # At a full learning rate all logits drift together. That hides plateaus, and the band undoes it.
         loss = partial(_mean_loss, logits, truth)

@@ -1,4 +1,4 @@
-"""The scores of masks' pixels, summed over the ranks into what metrics and the band need."""
+"""The scores of masks' pixels, summed into what metrics and the band need."""
 
 import numpy as np
 import torch
@@ -6,9 +6,8 @@ from torch import Tensor
 
 from pnpscale.band.certificate import ClassScores
 from pnpscale.decode.labels import Label
-from pnpscale.objectives.supervised import mask_losses
-from pnpscale.system import ranks
-from pnpscale.tasks.scores import Answers, Scores
+from pnpscale.objectives.supervised import losses_from, mask_sums
+from pnpscale.tasks.scores import Scores, Sums, slabs
 
 CLASSES = (Label.NOT_P, Label.P)
 # Pixels are too many to keep, so they are counted in bins of their logit.
@@ -17,32 +16,31 @@ BINS, BIN_WIDTH = 4096, 1 / 128
 ERROR_SHARES = np.append(0, np.geomspace(1e-4, 1, 200))
 
 
-def score_pixels(
-    outputs: Answers, labels: np.ndarray, groups: np.ndarray, with_bins: bool, joint: bool = False
-) -> Scores:
-    """Dice and IoU are means over images, at 0.5. An empty mask scores 1 if nothing is found, else 0."""
-    sums = torch.zeros(3, dtype=torch.float64)
-    histogram = torch.zeros(len(CLASSES), BINS, dtype=torch.float64)
-    sizes = torch.zeros(len(labels), len(CLASSES), dtype=torch.int64)
-    quantiles = torch.zeros(*sizes.shape, (len(ERROR_SHARES) - 1) * with_bins, dtype=torch.int32)
-    for numbers, logits, masks in outputs:
-        logits, masks = logits[: len(numbers)].flatten(1), masks[: len(numbers)].flatten(1)
-        truth, found = masks == Label.P, (logits >= 0) & (masks <= Label.P)
-        overlap, union = (truth & found).count_nonzero(1), (truth | found).count_nonzero(1)
-        dice, iou = (2 * overlap / (union + overlap)).nan_to_num(1), (overlap / union).nan_to_num(1)
-        sums += torch.stack([mask_losses(logits, masks), dice, iou]).double().sum(1).cpu()
-        if with_bins:
-            counts = _binned(logits, masks).cpu()
-            histogram += counts.sum(0)
-            sizes[numbers], quantiles[numbers] = counts.sum(2), _quantiles(counts)
-    loss, mean_dice, mean_iou = (ranks.total(sums) / max(len(labels), 1)).tolist()
+def sum_pixels(sums: Sums, logits: Tensor, masks: Tensor, with_bins: bool) -> None:
+    """Dice and IoU are at 0.5. An empty mask scores 1 if nothing is found, else 0."""
+    terms, overlap, union, counts = [torch.zeros((), dtype=torch.int64, device=logits.device)] * 4
+    for own, labels in slabs(logits, masks):
+        truth, found = labels == Label.P, (own >= 0) & (labels <= Label.P)
+        overlap, union = overlap + (truth & found).count_nonzero(1), union + (truth | found).count_nonzero(1)
+        terms, counts = terms + mask_sums(own, labels), counts + (_binned(own, labels) if with_bins else 0)
+    dice, iou = (2 * overlap / (union + overlap)).nan_to_num(1), (overlap / union).nan_to_num(1)
+    sums.add(figures=torch.stack([losses_from(terms), dice, iou], 1))
+    if with_bins:
+        sums.add(sizes=counts.sum(2), quantiles=_quantiles(counts := counts.cpu()))
+        sums.total(histogram=counts.sum(0).double().numpy())
+
+
+def score_pixels(sums: Sums, groups: np.ndarray, with_bins: bool, joint: bool = False) -> Scores:
+    """The figures are means over images."""
+    loss, mean_dice, mean_iou = (sums.table("figures", 3).sum(0, float) / max(len(groups), 1)).tolist()
     metrics: dict[str, float | None] = {"loss": loss, "dice": mean_dice, "iou": mean_iou}
     if not with_bins:
         return Scores(metrics, loss, (), ())
     # Each bin is scored at its less favourable edge, so that binning never flatters the band.
     edges = torch.sigmoid((torch.arange(BINS + 1).double() - BINS // 2) * BIN_WIDTH).numpy()
     scores = np.append(np.nextafter(edges[1:-1], 0), 1), np.append(0, edges[1:-1])
-    pixels, counted, bins = (ranks.total(each).numpy() for each in (histogram, sizes, quantiles))
+    pixels = sums.totals.get("histogram", np.zeros((len(CLASSES), BINS)))
+    counted, bins = sums.table("sizes", 2), sums.table("quantiles", 2, len(ERROR_SHARES) - 1)
     cases = tuple(ClassScores(scores[label], pixels[label], np.zeros(BINS, int), 1) for label in CLASSES)
     wholes = counted.sum(1, keepdims=True).repeat(2, 1) if joint else counted
     units = tuple(

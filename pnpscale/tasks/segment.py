@@ -29,9 +29,9 @@ from pnpscale.model.operator import Operator
 from pnpscale.objectives.supervised import mask_losses
 from pnpscale.system.errors import UserError
 from pnpscale.tasks.base import Answering, View
-from pnpscale.tasks.pixel_scores import score_pixels
+from pnpscale.tasks.pixel_scores import score_pixels, sum_pixels
 from pnpscale.tasks.scorers import Scorer, TiledScorer
-from pnpscale.tasks.scores import Answers, Judged, Scores
+from pnpscale.tasks.scores import Judged, Scores, Sums
 
 MOST_UNDECIDED_PIXELS = 0.1  # under the default ε
 UNDECIDED_PIXEL = 128  # not-P is 0, and P is 255
@@ -134,10 +134,11 @@ class Segment(Answering):
         tile, own = _shape(model.architecture), inputs.preprocessing
         return TiledScorer(model, inputs, tile) if own.volume or tile != own.shape else Scorer(model, inputs)
 
-    def scores(
-        self, outputs: Answers, labels: np.ndarray, groups: np.ndarray, final: bool, joint: bool
-    ) -> Scores:
-        return score_pixels(outputs, labels, groups, final, joint)
+    def sum_up(self, sums: Sums, logits: Tensor, labels: Tensor, final: bool) -> None:
+        sum_pixels(sums, logits, labels, final)
+
+    def scores(self, sums: Sums, labels: np.ndarray, groups: np.ndarray, final: bool, joint: bool) -> Scores:
+        return score_pixels(sums, groups, final, joint)
 
     def as_written(
         self, logits: Tensor, labels: Tensor, reader: Subset | SplitReader, samples: np.ndarray, question: int

@@ -3,13 +3,20 @@
 import json
 import shutil
 import signal
+import threading
 from types import SimpleNamespace
 
 import pytest
 
 import pnpscale
+from pnpscale.config.cli import parse
+from pnpscale.config.deploy import PredictConfig
+from pnpscale.config.pack import PackConfig
+from pnpscale.deploy.predict import write_predictions
+from pnpscale.packing.pack import pack
 from pnpscale.system.storage import locate
-from tests.cluster.processes import RAY, ROOT, Cluster, last_checkpoint, last_step
+from tests.cluster.processes import RAY, ROOT, Cluster, command_line, last_checkpoint, last_step
+from tests.data.examples import encoded, rows, two_classes
 from tests.harness import EAGER, SMALL, edits_made, lines, losses
 from tests.s3 import s3_server
 
@@ -22,13 +29,13 @@ def site(phantoms):
     with s3_server() as s3, Cluster({"PNPSCALE_STORAGE": s3.url}) as cluster:
         bucket = locate(s3.url)
         for file in phantoms.iterdir():
-            (bucket / "data" / file.name).write_bytes(file.read_bytes())
+            (bucket / "phantoms" / file.name).write_bytes(file.read_bytes())
         cluster.add_node()
         yield SimpleNamespace(s3=s3, bucket=bucket, cluster=cluster)
 
 
 def refusal(cluster, *keys):
-    with cluster.submit("train", *SMALL, "data.path=data", *keys) as job:
+    with cluster.submit("train", *SMALL, "data.path=phantoms", *keys) as job:
         status, out, _ = job.finish()
     assert status == 1
     assert "Traceback" not in out
@@ -59,7 +66,7 @@ def test_preflight_names_a_node_with_other_versions_or_no_credentials(site, tmp_
 def test_an_elastic_run_grows_outlives_a_node_and_saves_when_stopped(site):
     cluster, folder = site.cluster, site.bucket / "runs/it's $elastic"
     keys = "workers=2", "cluster.min_workers=1", "cluster.lease_seconds=9", "train.steps=1000000"
-    arguments = "train", *SMALL, "data.path=data", "run.dir=runs/it's $elastic", *keys
+    arguments = "train", *SMALL, "data.path=phantoms", "run.dir=runs/it's $elastic", *keys
     with cluster.submit(*arguments, WANDB_API_KEY=SECRET) as job:
         job.wait_until(lambda: "Starting 1 of 2" in job.out)
         with cluster.add_node() as node:
@@ -86,7 +93,7 @@ def test_ray_job_submit_trains_on_two_nodes_as_one_process_does(site, one_rank, 
     run = *SMALL, *EAGER, "train.steps=20", "device=cpu"
     reference, before = one_rank.train(phantoms, tmp_path, *run), set(site.bucket.glob("runs/*"))
     site.s3.refusals = site.s3.drops = 2
-    command = "python", "-m", "pnpscale.train", "data.path=data", "workers=2", *run
+    command = "python", "-m", "pnpscale.train", "data.path=phantoms", "workers=2", *run
     with (
         site.cluster.add_node(),
         site.cluster.run(*RAY, "job", "submit", "--working-dir", ROOT, "--", *command) as job,
@@ -98,3 +105,54 @@ def test_ray_job_submit_trains_on_two_nodes_as_one_process_does(site, one_rank, 
     assert losses(folder) == pytest.approx(losses(reference), abs=1e-4)
     assert edits_made(folder) == edits_made(reference)
     assert pnpscale.load(folder / "model").band.certified
+
+
+def test_pack_train_and_predict_outlive_a_node_and_give_what_one_process_does(site, tiny, tmp_path):
+    cluster, bucket, s3 = site.cluster, site.bucket, site.s3
+    files = two_classes(80)
+    for name, image in files.items():
+        (bucket / "raw" / name).write_bytes(encoded(image))
+    (bucket / "vit.safetensors").write_bytes(locate(tiny[1].partition("=")[2]).read_bytes())
+    flowing, s3.suffix = threading.Event(), ".png"
+    s3.before_download = lambda: len(s3.ranges) < 40 or flowing.wait()
+
+    def submitted(command, *keys):
+        return cluster.run(*RAY, "job", "submit", "--", "python", "-m", f"pnpscale.{command}", *keys)
+
+    def despite_a_lost_node(*arguments):
+        """Downloads hang part of the way through, and so the node dies with a task in hand."""
+        flowing.clear()
+        s3.ranges.clear()
+        with cluster.add_node() as node, submitted(*arguments) as job:
+            job.wait_until(
+                lambda: (
+                    len(s3.ranges) >= 40
+                    and any("MapBatches" in command_line(each) for each in node.processes())
+                )
+            )
+            node.kill()
+            flowing.set()
+            status, out, _ = job.finish()
+        assert status == 0, out
+        assert len(s3.ranges) < 1.5 * len(files), "more than the lost node's work was repeated"
+
+    keys = "source=raw", "positive=ill", "size=32", "group=none"
+    despite_a_lost_node("pack", *keys, "out=packed")
+    alone = pack(parse("pack", PackConfig, [*keys, f"source={s3.url}/raw", f"out={tmp_path}/packed"]))
+    for path in alone.root.iterdir():
+        assert (bucket / "packed" / path.name).read_bytes() == path.read_bytes()
+
+    cached = tiny[0], "model.backbone_file=vit.safetensors", "model.tokens=4", f"run.cache={s3.url}/cache"
+    with submitted("train", *SMALL, *cached, "data.path=packed", "run.dir=model", "train.steps=40") as job:
+        assert job.finish()[0] == 0, job.out
+    assert len(list(bucket.glob("cache/tokens-*/*.npy"))) == 3  # one task for each view
+
+    despite_a_lost_node("predict", "model=model", "source=raw", "out=answers")
+    write_predictions(PredictConfig(f"{s3.url}/model", f"{s3.url}/raw", str(tmp_path)))
+    spread, own = (rows(folder / "predictions.csv") for folder in (bucket / "answers", tmp_path))
+    assert list(spread) == list(own)
+    for name, row in own.items():
+        assert float(spread[name].pop("probability")) == pytest.approx(
+            float(row.pop("probability")), abs=1e-6
+        )
+    assert spread == own

@@ -3,13 +3,14 @@ import pytest
 
 from pnpscale.data import reader as reading
 from pnpscale.data.dataset import Dataset
+from pnpscale.data.identity import stored_keys
 from pnpscale.data.order import RUN, nth_part, training_samples
 from pnpscale.data.reader import check_shards
 from pnpscale.data.subset import Subset
 from pnpscale.data.writer import Sample, write_dataset
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import locate
-from tests.data.examples import numbered_dataset, numbers
+from tests.data.examples import numbered_dataset, numbers, pack_files, picture, pictures
 from tests.harness import reader_of
 
 
@@ -123,3 +124,17 @@ def test_an_altered_index_or_manifest_is_refused(tmp_path):
     (tmp_path / "dataset.json").write_text('{"format": 1}')
     with pytest.raises(UserError, match="is damaged"):
         Dataset.open(tmp_path)
+
+
+def test_compressed_shards_are_smaller_and_hold_the_same(tmp_path):
+    files = pictures(f"images/{at}.png" for at in range(9)) | {
+        f"masks/{at}.png": picture(at) // 200 for at in range(9)
+    }
+    plain, small = (
+        pack_files(tmp_path / str(how), files, task="segment", size=96, compress=how)[0]
+        for how in (False, True)
+    )
+    assert small.splits["train"].shards[0].bytes < 0.6 * plain.splits["train"].shards[0].bytes
+    first, second = (reader_of(each, "train", True).read(np.arange(4)) for each in (plain, small))
+    np.testing.assert_equal(first, second)
+    np.testing.assert_equal(*(stored_keys(each, "train", ()) for each in (plain, small)))

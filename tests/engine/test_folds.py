@@ -14,8 +14,8 @@ from pnpscale.config.cli import parse
 from pnpscale.config.deploy import CalibrateConfig, ExportConfig
 from pnpscale.config.train import TrainConfig
 from pnpscale.data.dataset import Dataset
-from pnpscale.data.feature_cache import FeatureCache
 from pnpscale.data.folds import POOLED, Fold, fold_of_each
+from pnpscale.data.record_cache import RecordCache
 from pnpscale.deploy.bundle import load_bundle
 from pnpscale.deploy.calibrate import calibrate
 from pnpscale.deploy.export import export
@@ -58,13 +58,13 @@ def test_gated_units_compute_what_timms_blocks_do(tiny):
 
 
 def test_a_cache_returns_what_was_put_and_nothing_that_is_torn(tmp_path):
-    cache, found = FeatureCache(tmp_path), np.empty((2, 3), np.float16)
+    cache, found = RecordCache("a", tmp_path), np.empty((2, 3), np.float16)
     cache.put(-1, 7, np.full((2, 3), 5, np.float16))
     assert [cache.get(view, case, found) for view, case in ((-1, 6), (-1, 8), (0, 7), (-1, 7))] == [
         False
     ] * 3 + [True]
     assert (found == 5).all()
-    with (tmp_path / "view-1").open("r+b") as file:
+    with (tmp_path / "pnpscale-a-view-1").open("r+b") as file:
         file.seek(-6, 2)
         file.write(b"x")
     assert not cache.get(-1, 7, found)

@@ -223,13 +223,13 @@ def command(*arguments):
 def test_the_command_gives_the_same_pack_from_a_zip_and_with_processes(tmp_path):
     source = write_files(tmp_path / "in", two_classes(510))
     alone = pack_module.pack(PackConfig(source, str(tmp_path / "a"), positive=["ill"], workers=1))
-    arguments = [f"source={shutil.make_archive(source, 'zip', source)}", f"out={tmp_path / 'b'}", "workers=2"]
+    arguments = [f"source={shutil.make_archive(source, 'zip', source)}", f"out={tmp_path / 'b'}"]
     imports = subprocess.run(
         ["env", "PYTHONPROFILEIMPORTTIME=1", *command(*arguments, "positive=ill")],
         check=True,
         capture_output=True,
     ).stderr
-    assert b"webdataset.writer" in imports and b"torch._C" not in imports
+    assert b"webdataset.writer" in imports and b"torch._C" not in imports and b" ray" not in imports
     assert Dataset.open(tmp_path / "b").fingerprint == alone.fingerprint
     refused = subprocess.run(command(*arguments), capture_output=True, text=True)
     assert refused.returncode == 1 and refused.stderr.startswith("error: Say which")
@@ -240,7 +240,7 @@ def test_the_command_gives_the_same_pack_from_a_zip_and_with_processes(tmp_path)
 def test_a_stopped_command_leaves_no_process_and_no_pack(tmp_path, ending):
     large = encoded(Image.fromarray(picture(0, 2000)), "JPEG")
     source = write_files(tmp_path / "in", {f"{at}.jpg": large for at in range(200)})
-    with psutil.Popen(command(f"source={source}", f"out={tmp_path / 'out'}", "workers=2")) as process:
+    with psutil.Popen(command(f"source={source}", f"out={tmp_path / 'out'}")) as process:
         while len(children := process.children()) < 3:  # two workers and the resource tracker
             assert process.poll() is None
             time.sleep(0.02)

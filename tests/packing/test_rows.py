@@ -1,12 +1,16 @@
 import csv
 import re
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from pnpscale.data.dataset import SPLITS
+from pnpscale.decode.cells import read_cells
+from pnpscale.decode.files import list_files
 from pnpscale.decode.numbers import Numbers
+from pnpscale.decode.tables import read_blocks
 from pnpscale.system.errors import UserError
 from tests.harness import reader_of
 from tests.rows import clinic, draw, pack_table, write_table
@@ -221,3 +225,17 @@ def test_a_row_may_lack_its_image_but_not_name_one_that_is_not_there(tmp_path):
     (tmp_path / "scans" / "2.png").unlink()
     with pytest.raises(UserError, match=r"t.csv:3: there is no image 'scans/2.png'"):
         pack_table(tmp_path / "t.csv", tmp_path / "out", *KEYS)
+
+
+def test_a_table_read_in_blocks_gives_the_same_cells(tmp_path, monkeypatch):
+    """Only the last row tells that the comma is the decimal mark."""
+    (path := tmp_path / "a.csv").write_text(
+        "Title\n\ndose;note\n" + '1,250;"a\nb"\n' * 9 + "dose;note\n0,5;c\n"
+    )
+    monkeypatch.setattr("pnpscale.decode.tables._BLOCK_CELLS", 4)
+    blocks = partial(read_blocks, list_files(str(path))[0], ["dose"])
+    found = [
+        (table.source(row), cells) for table, row, cells, _ in read_cells(blocks, {"dose": "number"}, None)
+    ]
+    assert len(list(blocks())) == 4
+    assert found == [(f"a.csv:{at}", {"dose": 1.25 if at < 10 else 0.5}) for at in range(1, 11)]

@@ -83,7 +83,9 @@ def test_the_later_split_keeps_a_shared_picture_or_patient():
 
 
 def duplicates_of(thumbnails):
-    return find_duplicates(thumbnails, [thumbnail.tobytes() for thumbnail in thumbnails])
+    return find_duplicates(
+        np.stack(thumbnails), np.arange(len(thumbnails)), [thumbnail.tobytes() for thumbnail in thumbnails]
+    )
 
 
 def test_altered_copies_are_found_among_more_images_than_one_leaf_holds():

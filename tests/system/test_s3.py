@@ -1,5 +1,7 @@
+import multiprocessing
 import shutil
 import socket
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -121,3 +123,18 @@ def test_a_hung_store_gives_a_notice_and_then_an_error(s3, tmp_path, monkeypatch
         with pytest.raises(Unreachable, match="does not answer"):
             pack_files(tmp_path, two_classes(), positive=["ill"], out=f"{s3.url}/x")
     assert capsys.readouterr().err.count("Trying again") == 1
+
+
+def _epoch_elsewhere(root):
+    return epoch(reader_of(Dataset.open(root), "train", False))
+
+
+def test_the_processes_of_a_machine_share_one_cache_that_has_no_name(s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    reader = reader_of(numbered_dataset(f"{s3.url}/data", 96), "train", False)
+    first, requests = epoch(reader), len(s3.ranges)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(_epoch_elsewhere, f"{s3.url}/data").result() == first
+    assert len(s3.ranges) == requests
+    assert not list(tmp_path.glob("pnpscale*"))

@@ -6,12 +6,13 @@ from pnpscale.band.certificate import certify_classes
 from pnpscale.config.band import BandConfig
 from pnpscale.decode.labels import Label
 from pnpscale.objectives.supervised import entropies, mask_losses
-from pnpscale.tasks.pixel_scores import score_pixels
+from pnpscale.tasks.pixel_scores import score_pixels, sum_pixels
+from pnpscale.tasks.scores import Sums
 
 
 def pixel_scores(logits, masks, groups):
-    labels = (masks == Label.P).flatten(1).any(1).numpy().astype(np.uint8)
-    return score_pixels([(np.arange(len(masks)), logits, masks)], labels, np.array(groups), with_bins=True)
+    sum_pixels(sums := Sums({"places": [np.arange(len(masks))]}), logits, masks, with_bins=True)
+    return score_pixels(sums, np.array(groups), with_bins=True)
 
 
 def test_dice_and_iou_with_empty_masks_and_ignored_pixels():

@@ -33,11 +33,11 @@ def read_label_table(
     split_column: str | None,
 ) -> LabelTable:
     """A row names an image or, if none does, a folder of images."""
-    rows, inside = read_rows(file, names.find, "\t;,| ")[0], {}
+    rows, inside = list(read_rows(file, names.find, "\t;,| ")[0]), {}
     if not any(names.find(cell) for row in rows[:2000] for cell in row):
         inside = {Item(name, None, split=own[0].split): own for name, own in folders.items()}
         names = ImageNames({folder.name: folder for folder in inside})
-        rows = read_rows(file, names.find, "\t;,| ")[0]
+        rows = list(read_rows(file, names.find, "\t;,| ")[0])
     width = max(map(len, rows), default=0)
     lines = [row + [""] * (width - len(row)) for row in rows]
     column = _id_column(file.name, lines, names, id_column)

@@ -95,7 +95,9 @@ def find_rows(
     if not schema.columns("image") and any(map(is_image, files)):
         raise UserError(f"{config.source} holds images. Say which column names them with image_column=.")
     for file, table, own in zip(sources, tables, each, strict=True):
-        for item, (cells, fault) in zip(own, read_cells(table, schema.kinds, config.decimal), strict=True):
+        for item, (*_, cells, fault) in zip(
+            own, read_cells([table].copy, schema.kinds, config.decimal), strict=True
+        ):
             item.row = cells
             findings.problems += [(item.name, fault)] if fault else []
         for name in schema.columns("image"):

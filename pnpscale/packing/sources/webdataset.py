@@ -12,6 +12,7 @@ from typing import IO
 import numpy as np
 
 from pnpscale.data.dataset import INDEX, Shard
+from pnpscale.data.writer import webdataset
 from pnpscale.decode.files import IMAGE_SUFFIXES, SourceFile, is_litter
 from pnpscale.decode.tables import column_key
 from pnpscale.packing.items import Findings, Item, split_named
@@ -60,7 +61,12 @@ def _samples(
         for key, members in _grouped(shard.name, _members(shard.name, file)):
             pictures = {
                 field: SourceFile(
-                    f"{shard.name}/{member.name}", shard.path, member.size, None, member.offset_data
+                    f"{shard.name}/{member.name}",
+                    shard.location,
+                    member.size,
+                    None,
+                    member.offset_data,
+                    shard.version,
                 )
                 for field, member in members.items()
                 if f".{field}".endswith((*IMAGE_SUFFIXES, ".npy"))
@@ -108,7 +114,7 @@ def _members(name: str, file: IO[bytes]) -> list[tarfile.TarInfo]:
 
 
 def _grouped(name: str, members: list[tarfile.TarInfo]) -> Iterator[tuple[str, dict[str, tarfile.TarInfo]]]:
-    from webdataset.tariterators import group_by_keys  # imports torch
+    group_by_keys = webdataset().tariterators.group_by_keys
 
     try:
         for sample in group_by_keys({"fname": each.name, "data": each, "__url__": name} for each in members):

@@ -1,0 +1,103 @@
+"""A function over many items: here on this machine's cores, and in `cluster.data` on Ray."""
+
+import itertools
+import multiprocessing
+import operator
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+from upath import UPath
+
+from pnpscale.system.cores import usable_cores
+from pnpscale.system.spool import Spool
+from pnpscale.system.storage import CONNECTIONS
+
+Task = partial[list[Any]]  # takes a chunk of items
+
+
+class Workers:
+    folder: UPath  # of the spool
+    resumes = False  # a rerun finds finished tasks in `folder`, so every worker must reach it
+    device = "cpu"
+
+    def __init__(self, count: int | None = None) -> None:
+        self.count = count or usable_cores()
+        self.worth_processes = False  # starting them takes about half a second
+        self._processes: Executor | None = None
+
+    @contextmanager
+    def started(self, folder: UPath, inputs: Sequence[str] = ()) -> Iterator[None]:
+        """`inputs` are the locations that tasks will read."""
+        self.folder = folder
+        with ExitStack() as self._lifetime:
+            yield
+
+    def map[Item, Result](
+        self,
+        function: Callable[[Spool, Item], Result],
+        items: Iterable[Item],
+        title: str,
+        at_once: int = 1,
+        remote: bool = False,
+    ) -> Iterator[Result]:
+        """In order, with `at_once` items in each task. If they are `remote`, threads hide the latency."""
+        task = partial(_on_chunk, function, self.folder, remote)
+        results = itertools.chain.from_iterable(self._run(task, itertools.batched(items, at_once), title))
+        console, total = Console(stderr=True), operator.length_hint(items) or None
+        yield from track(
+            results, title, total, console=console, transient=True, disable=not console.is_terminal
+        )
+
+    def _run(self, task: Task, chunks: Iterable[Sequence[Any]], title: str) -> Iterator[list[Any]]:
+        """Runs only a little ahead."""
+        pool, pending = self._pool(), deque[Future[list[Any]]]()
+        for chunk in chunks:
+            pending.append(pool.submit(task, chunk))
+            if len(pending) > 2 * self.count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def _pool(self) -> Executor:
+        pool = self._processes
+        if self.count == 1 or not self.worth_processes:
+            pool = ThreadPoolExecutor(self.count)
+        elif not pool:  # not forked: s3fs hangs after a fork
+            context = multiprocessing.get_context("spawn")
+            pool = self._processes = ProcessPoolExecutor(self.count, context, _serve_parent)
+        self._lifetime.callback(pool.shutdown, cancel_futures=True)
+        return pool
+
+
+def overlapped[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item], remote: bool
+) -> Iterator[Result]:
+    with ThreadPoolExecutor(CONNECTIONS) as threads:
+        yield from (threads.map if remote else map)(function, items)
+
+
+def _on_chunk(function: Callable[..., Any], folder: UPath, remote: bool, items: Sequence[Any]) -> list[Any]:
+    spool = Spool(folder)
+    results = list(overlapped(partial(function, spool), items, remote))
+    spool.save()
+    return results
+
+
+def _serve_parent() -> None:
+    """Leave Ctrl-C to the parent, and end with it even if it is killed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
