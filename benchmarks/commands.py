@@ -11,6 +11,7 @@ import io
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +19,25 @@ import pandas as pd
 import psutil
 from PIL import Image
 
-from benchmarks.pack import write_source
 from benchmarks.runs import PLAIN, row, saved, table
 from pnpscale.decode.files import list_images
 
 USUAL = {"images": 3_000, "rows": 10_000}
 SHORT = "train.steps=10", "sen.validations=2"
 SEARCH = "study=search", "study.trials=2", "study.space=[sen.k_start=1|2]"
+
+
+def write_source(path: Path, originals: list[Image.Image], count: int) -> None:
+    random = np.random.default_rng(0)
+    with zipfile.ZipFile(path, "w") as archive:
+        for number in range(count):
+            original = originals[random.integers(len(originals))]
+            left, top, right, bottom = random.uniform(0, 0.25, 4) * np.tile(original.size, 2)
+            box = (left, top, original.width - right, original.height - bottom)
+            original.resize((128, 128), Image.Resampling.BILINEAR, box).save(
+                file := io.BytesIO(), "JPEG", quality=90
+            )
+            archive.writestr(f"{'ab'[number % 2]}/{number}.jpg", file.getvalue())
 
 
 def source(sources: Path, folder: Path, kind: str, count: int) -> tuple[Path, list[str]]:

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import betaincinv
 
 from pnpscale.band.certificate import ClassScores, is_below
-from pnpscale.band.decision import Band
+from pnpscale.band.decision import DECISIONS, Band
 
 TAIL = 0.025
 
@@ -30,6 +30,18 @@ class Tally:
     zones: np.ndarray  # cases × (not-P, P, ambiguous) × (called not-P, undecided, called P)
     found: np.ndarray  # cases × (not-P, P): how many score 0.5 or more
     groups: np.ndarray
+
+    def __getitem__(self, cases: np.ndarray) -> "Tally":
+        return Tally(self.zones[cases], self.found[cases], self.groups[cases])
+
+    @property
+    def confusion(self) -> dict[str, dict[str, int]]:
+        """By the truth: how many got each answer, and how many lie on each side of 0.5."""
+        answers, high = self.zones[:, :2].sum(0).tolist(), self.found.sum(0).tolist()
+        return {
+            truth: dict(zip(DECISIONS, own, strict=True)) | {"below 0.5": sum(own) - found, "from 0.5": found}
+            for truth, own, found in zip(("not-P", "P"), answers, high, strict=True)
+        }
 
     @property
     def sizes(self) -> np.ndarray:
@@ -58,21 +70,24 @@ def plain_auc(scores: np.ndarray, positive: np.ndarray) -> float:
     return auc(ClassScores.of(scores[~positive]), ClassScores.of(scores[positive])) or 0.0
 
 
-def auc_estimate(probabilities: np.ndarray, tally: Tally) -> Estimate | None:
-    """For a classifier, with DeLong's variance summed within groups."""
-    members = tally.sizes.T > 0
+def auc_influence(probabilities: np.ndarray, tally: Tally) -> tuple[float, np.ndarray]:
+    """A classifier's AUC or NaN, and each case's share in its error, as DeLong has it."""
+    members, influence = tally.sizes.T > 0, np.zeros(len(probabilities))
     negatives, positives = (ClassScores.of(probabilities[member]) for member in members)
     if (value := auc(negatives, positives)) is None:
-        return None
-    influence = np.zeros(len(probabilities))
+        return math.nan, influence
     influence[members[0]] = (1 - _share_below(positives, negatives.scores) - value) / negatives.units
     influence[members[1]] = (_share_below(negatives, positives.scores) - value) / positives.units
-    rarer = min(len(np.unique(tally.groups[member])) for member in members)
-    return _estimate(value, influence, tally.groups, rarer)
+    return value, influence
+
+
+def auc_estimate(probabilities: np.ndarray, tally: Tally) -> Estimate | None:
+    rarer = min(len(np.unique(tally.groups[member])) for member in tally.sizes.T > 0)
+    return _estimate(*auc_influence(probabilities, tally), tally.groups, rarer) if rarer else None
 
 
 def decision_estimates(tally: Tally) -> dict[str, Estimate | None]:
-    """Accuracy, sensitivity, specificity and J are at 0.5. None where a class is lacking."""
+    """All but the undecided shares and the two errors are at 0.5. None where a class is lacking."""
     sizes, groups = tally.sizes, tally.groups
     right = np.column_stack([sizes[:, 0] - tally.found[:, 0], tally.found[:, 1]])
     specificity, sensitivity = (proportion(right[:, side], sizes[:, side], groups) for side in (0, 1))
@@ -82,6 +97,8 @@ def decision_estimates(tally: Tally) -> dict[str, Estimate | None]:
         "accuracy": proportion(right.sum(1), sizes.sum(1), groups),
         "sensitivity": sensitivity,
         "specificity": specificity,
+        "ppv": proportion(right[:, 1], tally.found.sum(1), groups),
+        "npv": proportion(right[:, 0], sizes.sum(1) - tally.found.sum(1), groups),
         "youden_j": _youden_j(sensitivity, specificity) if sensitivity and specificity else None,
         "undecided": proportion(tally.zones[:, :2, 1].sum(1), sizes.sum(1), groups),
         "fpr": fpr,

@@ -208,14 +208,14 @@ def _with_files(
         if value is None and not (key in fields and NoneType in get_args(fields[key].type)):
             raise UserError(f"{key} has no value in {given['config']}.")
     kept = {key: value for key, value in keys.items() if value is not None}
-    from_file = [text for key, value in kept.items() if key not in given for text in _arguments(key, value)]
+    from_file = [text for key, value in kept.items() if key not in given for text in as_arguments(key, value)]
     return from_file + [argument for argument in arguments if not argument.startswith("config=")]
 
 
-def _arguments(key: str, value: Any) -> list[str]:
+def as_arguments(key: str, value: Any) -> list[str]:
     if isinstance(value, dict):
         return [f"{key}.{name}={item}" for name, item in value.items()]
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [f"{key}=[{','.join(map(str, value))}]"]
     return [f"{key}='{value}'" if str(value).lower() == "null" else f"{key}={value}"]
 

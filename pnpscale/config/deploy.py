@@ -39,6 +39,10 @@ class PredictConfig(SpreadConfig):
     out: str = setting("predictions", "The folder to write to.")
     decimal: str | None = decimal_mark()
     device: str = _device()
+    explain: bool = setting(
+        False,
+        "Also write out/maps/: where each image's score comes from, and what fields and words add to it.",
+    )
 
 
 @dataclass
@@ -53,6 +57,8 @@ class EvaluateConfig(SpreadConfig):
     split: list[str] = setting(["test"], "The split, or a list of them.", choices=SPLIT_CHOICES)
     out: str = setting("evaluation", "The folder to write to.")
     device: str = _device()
+    by: list[str] = setting([], "Columns of the labels' table to give figures by, as in by=[site,sex].")
+    against: str | None = setting(None, "Another model, to compare with on the same cases by a paired test.")
 
 
 @dataclass

@@ -11,7 +11,7 @@ from pnpscale.system.errors import UserError
 from pnpscale.system.storage import is_local, locate
 
 INPUTS, OUTPUTS = (
-    ("data.path", "model", "source", "splits_from", "init", "model.backbone_file"),
+    ("data.path", "model", "against", "source", "splits_from", "init", "model.backbone_file"),
     ("out", "run.dir"),
 )
 

@@ -4,7 +4,7 @@ import csv
 import dataclasses
 import hashlib
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,9 @@ from upath import UPath
 
 from pnpscale.data.row_encoding import RowEncoding
 from pnpscale.decode.pixels import Scale
+from pnpscale.decode.tables import column_key
 from pnpscale.decode.volumes import VolumePlan
+from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import Location, locate, read_manifest, write_manifest
 
@@ -44,6 +46,7 @@ ROW_INDEX = np.dtype([*INDEX.descr, ("row", MEMBER)])  # where samples have fiel
 MASK_INDEX = np.dtype([*INDEX.descr, ("truth", MEMBER)])  # where masks are also kept at their files' size
 
 POINTS = 16
+MOST_SUBGROUPS = 50  # of a column that is not one of numbers
 # Volumes with masks each have their own shape. Patches are drawn around their `points`, which lie in P.
 VOLUME_INDEX = np.dtype([*MASK_INDEX.descr, ("shape", "<u4", (3,)), ("points", "<u4", (POINTS, 3))])
 
@@ -172,6 +175,21 @@ class Dataset:
             return np.load(io.BytesIO(path.read_bytes()), allow_pickle=False)
         except (FileNotFoundError, ValueError, EOFError):
             raise UserError(f"{path} is missing or damaged. Restore it or pack again.") from None
+
+    def cells(self, names: Sequence[str]) -> dict[str, list[str]]:
+        """Some of the columns that came with the labels, for the samples of all splits."""
+        path = self.root / self.folder / "subgroups.csv"
+        with path.open(encoding="utf-8", newline="") if path.exists() else io.StringIO("key") as file:
+            header = next(rows := csv.reader(file))
+            if unknown := [name for name in names if column_key(name) not in header[1:]]:
+                kept = short_list(header[1:], 40) or "none"
+                raise UserError(
+                    f"{self.root} has no column '{unknown[0]}'. It has: {kept}. "
+                    f"pack keeps a table's numbers, and its columns of at most {MOST_SUBGROUPS} values."
+                )
+            places = [header.index(column_key(name), 1) for name in names]
+            columns = zip(*([row[at].removeprefix("'") for at in places] for row in rows), strict=True)
+        return dict(zip(names, map(list, columns), strict=True))
 
     def sources(self, split: str) -> list[str]:
         """What each sample of a split was packed from. Generated data has only their numbers."""

@@ -126,6 +126,23 @@ class RowEncoding:
                 parts.append(f"{field.name} {field.categories[symbol - first]}")
         return "; ".join(parts)
 
+    def parts(self, symbols: np.ndarray) -> list[tuple[str, list[int]]]:
+        """The name and the slots of each field that a row has, and of each word."""
+        count, words = len(self.fields), list[list[int]]()
+        ids = {
+            slot: int(symbols[slot]) - self._firsts[-1]
+            for slot in np.flatnonzero(symbols).tolist()
+            if slot >= count
+        }
+        for slot, subword in ids.items():
+            if not words or self._subwords.decode([subword]).startswith(" "):
+                words.append([])
+            words[-1].append(slot)
+        fields = [
+            (field.name, [slot]) for slot, field in enumerate(self.fields[: len(symbols)]) if symbols[slot]
+        ]
+        return fields + [(self._subwords.decode([ids[slot] for slot in own]).strip(), own) for own in words]
+
     def count_cut(self, rows: Sequence[Cells]) -> int:
         texts = (_text(row, self.texts, self.words) for row in rows)
         batches = iter(lambda: list(itertools.islice(texts, TEXTS_AT_ONCE)), [])

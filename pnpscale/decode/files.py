@@ -64,7 +64,7 @@ class SourceFile:
                 with _open_zip(self.path, self.path.stat().st_mtime).open(self.member) as file:
                     return file.read(limit or -1)
             start = self.offset or 0
-            return read_bytes(self.path, start, start + min(self.size, limit or self.size))
+            return read_bytes(self.location, start, start + min(self.size, limit or self.size))
         except (
             FileNotFoundError,
             PermissionError,

@@ -1,4 +1,4 @@
-"""The files that `predict` writes of each mask."""
+"""The files that `predict` writes of each mask or map."""
 
 import dataclasses
 import io
@@ -6,6 +6,7 @@ import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -17,6 +18,8 @@ from pnpscale.decode.volumes import write_mask
 from pnpscale.deploy.predictor import Prediction, Scored
 from pnpscale.render.text import folder_name
 from pnpscale.system.storage import make_folder
+
+WITHOUT_ARRAYS: dict[str, Any] = dict.fromkeys(("mask", "band_mask", "probabilities", "map", "map_picture"))
 
 
 def mask_stems(files: list[SourceFile]) -> dict[str, str]:
@@ -44,13 +47,14 @@ class MaskWriter:
 
     def __call__(self, answer: Prediction) -> Prediction:
         """Returns the answer without its arrays."""
-        if answer.mask is None:
-            return answer
-        name = self.stems[answer.source] + (".png" if answer.affine is None else ".nii.gz")
+        stem = self.stems.get(answer.source) or answer.source.replace(":", "-")  # a row of a table
         for folder, field in self.folders.items():
-            make_folder((target := self.out / folder / folder_name(answer.question or "") / name).parent)
-            target.write_bytes(_encoded(getattr(answer, field), answer.affine))
-        return dataclasses.replace(answer, mask=None, band_mask=None, probabilities=None)
+            if (array := getattr(answer, field)) is not None:
+                affine = None if field == "map_picture" else answer.affine
+                name = f"{stem}.png" if affine is None else f"{stem}.nii.gz"
+                make_folder((target := self.out / folder / folder_name(answer.question or "") / name).parent)
+                target.write_bytes(_encoded(array, affine))
+        return dataclasses.replace(answer, **WITHOUT_ARRAYS)
 
 
 def _encoded(mask: np.ndarray, affine: np.ndarray | None) -> bytes:

@@ -1,6 +1,7 @@
 """The packed cases on which `evaluate` and `calibrate` may try a saved model."""
 
 import math
+from collections.abc import Sequence
 
 from pnpscale.band.metrics import auc
 from pnpscale.config.deploy import CalibrateConfig, EvaluateConfig
@@ -11,7 +12,7 @@ from pnpscale.data.reader import check_shards
 from pnpscale.data.subset import Subset
 from pnpscale.decode.labels import Label, label_key
 from pnpscale.deploy.bundle import Bundle
-from pnpscale.deploy.known_cases import Keys, known_among
+from pnpscale.deploy.known_cases import Keys, KnownCases, known_among
 from pnpscale.evaluation.held_out import HeldOut
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
@@ -23,8 +24,9 @@ def unseen_cases(
     config: EvaluateConfig | CalibrateConfig,
     uses: tuple[str, ...],
     keys_of: Keys = stored_keys,
+    also: Sequence[KnownCases] = (),
 ) -> tuple[Dataset, HeldOut, dict[str, int]]:
-    """Without those that the model has met in one of these uses, and with their number by split."""
+    """Not those that the model has met in one of these uses, nor those `also` known, but their numbers."""
     dataset, task, inputs = Dataset.open(config.data.path), bundle.task, bundle.inputs
     splits = [split for split in SPLITS if {split, "all"} & set(config.split)]
     for each in inputs:
@@ -33,7 +35,7 @@ def unseen_cases(
         raise UserError(f"{dataset.root} has no P or not-P cases in split={','.join(config.split)}.")
     check_shards(dataset)
     _check_meaning(bundle, dataset)
-    met = {split: known_among(dataset, split, bundle.known, uses, keys_of) for split in splits}
+    met = {split: known_among(dataset, split, [*bundle.known, *also], uses, keys_of) for split in splits}
     readers = {split: Subset(task.reader(dataset, split, inputs), left_out=met[split]) for split in splits}
     cases, counts = (
         HeldOut(readers, task, inputs, bundle.batch_size),

@@ -3,7 +3,7 @@
 import csv
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from upath import UPath
 
@@ -20,7 +20,7 @@ from pnpscale.inputs.combined import Inputs
 from pnpscale.render.text import labelled
 from pnpscale.system.errors import UserError
 from pnpscale.system.outputs import replacing, written_names
-from pnpscale.system.storage import csv_text, locate
+from pnpscale.system.storage import csv_text, locate, make_folder
 from pnpscale.system.workers import Workers
 
 TABLE = "predictions.csv"
@@ -28,7 +28,8 @@ TABLE = "predictions.csv"
 
 def write_predictions(config: PredictConfig, workers: Workers | None = None) -> None:
     predictor, out = Predictor(config.model, "cpu" if workers else config.device), locate(config.out)
-    names, preprocessing = [TABLE, *predictor.task.folders], predictor.description.preprocessing
+    folders = predictor.task.folders | ({"maps": "map_picture"} if config.explain else {})
+    names, preprocessing = [TABLE, *folders], predictor.description.preprocessing
     own = [out / name for name in written_names(out, names)]
     listed = outside(list_files(config.source, with_litter=True), own)
     read = [config.source, config.model]
@@ -37,13 +38,16 @@ def write_predictions(config: PredictConfig, workers: Workers | None = None) -> 
         inputs, others = Inputs(preprocessing)[-1].among(files, config.source)
         if predictor.task.folders and not isinstance(inputs, list):
             raise UserError("Masks are named after their images. Give a folder, a zip or an image as source.")
-        folders = predictor.task.folders
-        masks = MaskWriter(folder, folders, mask_stems(inputs) if folders else {})
+        masks = MaskWriter(
+            folder, folders, mask_stems(inputs) if folders and isinstance(inputs, list) else {}
+        )
         if workers:
             model = SavedModel.at(config.model, workers.device)
-            answers = spread_answers(predictor, model, workers, inputs, config.decimal, masks.for_cases)
+            answers = spread_answers(predictor, model, workers, inputs, config, masks.for_cases)
         else:
-            answers = map(masks, predictor.stream(inputs, config.decimal))
+            answers = map(masks, predictor.stream(inputs, config.decimal, config.explain))
+        if config.explain and preprocessing.rows:
+            answers = _writing_contributions(answers, folder / "maps" / "contributions.csv")
         counts, shifts = _write_table(answers, folder / TABLE)
         cut = counts.pop("cut") // max(len(predictor.bands), 1)
         if set(counts) == {"unreadable"}:
@@ -71,6 +75,16 @@ def _untested(predictor: Predictor, counts: Counter[str]) -> str:
         return "This model cannot test a batch for a shift. Run calibrate to add that."
     few = counts.total() - counts["unreadable"] < LEAST_CASES * max(len(predictor.bands), 1)
     return f"Fewer than {LEAST_CASES} cases cannot be tested for a shift." * few
+
+
+def _writing_contributions(answers: Iterable[Prediction], path: UPath) -> Iterator[Prediction]:
+    make_folder(path.parent)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        (table := csv.writer(file)).writerow(["source", "question", "part", "contribution"])
+        for answer in answers:
+            for name, fall in answer.contributions or ():
+                table.writerow([*map(csv_text, [answer.source, answer.question or "", name]), fall])
+            yield answer
 
 
 def _write_table(answers: Iterable[Prediction], path: UPath) -> tuple[Counter[str], dict[str | None, str]]:

@@ -7,14 +7,14 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 
 from pnpscale.band import Band
 from pnpscale.band.shift import LEAST_CASES, count_below
-from pnpscale.data.batches import SORTED_AT_ONCE, trimmed
+from pnpscale.data.batches import SORTED_AT_ONCE, Batch, trimmed
 from pnpscale.data.reader import Arrays
 from pnpscale.deploy.bundle import load_bundle
 from pnpscale.evaluation.wording import shift_text
@@ -25,6 +25,8 @@ from pnpscale.system.cores import usable_cores
 from pnpscale.system.devices import full_precision, sent, staged
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import Location, locate
+
+WINDOWS = 7  # along each side of an image, to explain it
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,24 @@ class Prediction:
     probabilities: np.ndarray | None = None  # of each pixel
     question: str | None = None  # if the model has several
     affine: np.ndarray | None = None  # of a volume: from a mask's indices and a 1 to mm, as DICOM counts them
+    # With `explain`. Each tells how far the logit falls without a part, so what is above 0 speaks for P.
+    map: np.ndarray | None = None  # at the model's size
+    map_picture: np.ndarray | None = None  # RGB
+    contributions: list[tuple[str, float]] | None = None  # of fields and words
+
+
+class Predictions(list[Prediction]):
+    def to_frame(self) -> Any:
+        """A pandas data frame with the columns of predictions.csv."""
+        import pandas
+
+        names = ["source", "probability", "decision", "reason", "id", "certified", "question"]
+        kept = [
+            name
+            for name in names
+            if name not in ("id", "question") or any(getattr(own, name) for own in self)
+        ]
+        return pandas.DataFrame({name: [getattr(own, name) for own in self] for name in kept})
 
 
 class Scored(NamedTuple):
@@ -56,6 +76,7 @@ class Scored(NamedTuple):
     shape: tuple[int, ...] = ()  # of the original image
     cut: bool = False
     affine: np.ndarray | None = None
+    explanation: tuple[str, ...] = ()  # the fields that follow the logits of each question
 
 
 class Asked(NamedTuple):
@@ -89,18 +110,22 @@ class Predictor:
         """The cases that are loaded together."""
         return SORTED_AT_ONCE if all(each.sorts_by_length for each in self._inputs) else self._batch_size
 
-    def predict(self, inputs: Given | Iterable[Given], decimal: str | None = None) -> list[Prediction]:
+    def predict(
+        self, inputs: Given | Iterable[Given], decimal: str | None = None, explain: bool = False
+    ) -> Predictions:
         """An answer per case and question, in order. All cases of one call are tested together for a shift.
 
         For a model of images, an input is a file, folder, zip, URL, Pillow image or array. For one of rows,
         it is a table file, a data frame or a mapping from column to value.
         """
-        return list(self.stream(inputs, decimal))
+        return Predictions(self.stream(inputs, decimal, explain))
 
-    def stream(self, inputs: Given | Iterable[Given], decimal: str | None = None) -> Iterator[Prediction]:
+    def stream(
+        self, inputs: Given | Iterable[Given], decimal: str | None = None, explain: bool = False
+    ) -> Iterator[Prediction]:
         """As `predict`, without holding all images or masks at once."""
         with tempfile.TemporaryFile() as spool:
-            cases, counts = self.score(self.cases(inputs, decimal), spool)
+            cases, counts = self.score(self.cases(inputs, decimal), spool, explain)
             spool.seek(0)
             yield from self.answers(named_apart(cases), self.asked(cases, counts), spool)
 
@@ -112,9 +137,17 @@ class Predictor:
         references = (own.reference for own in self.bundle.each_question)
         return [np.zeros(own.edges.shape if own else 0, np.int64) for own in references]
 
-    def score(self, cases: Iterator[Case], spool: IO[bytes]) -> tuple[list[Scored], list[np.ndarray]]:
+    def score(
+        self, cases: Iterator[Case], spool: IO[bytes], explain: bool
+    ) -> tuple[list[Scored], list[np.ndarray]]:
+        if explain and self.task.pixels:
+            raise UserError(
+                "explain is for models that classify. A mask already shows where its answer lies."
+            )
         counts = self.no_counts()
-        return [case for batch in self._loaded(cases) for case in self._score(batch, counts, spool)], counts
+        return [
+            case for batch in self._loaded(cases) for case in self._score(batch, counts, spool, explain)
+        ], counts
 
     def asked(self, cases: list[Scored], counts: list[np.ndarray]) -> list[Asked]:
         readable, questions = sum(not case.fault for case in cases), []
@@ -169,7 +202,11 @@ class Predictor:
         return arrays
 
     def _score(
-        self, batch: list[tuple[Case, Arrays | str]], counts: list[np.ndarray], spool: IO[bytes]
+        self,
+        batch: list[tuple[Case, Arrays | str]],
+        counts: list[np.ndarray],
+        spool: IO[bytes],
+        explain: bool,
     ) -> Iterator[Scored]:
         """Adds to the `counts` for the test of a shift, and writes the logits to `spool`."""
         outputs = iter(self._by_length([each for _, each in batch if not isinstance(each, str)], counts))
@@ -178,7 +215,11 @@ class Predictor:
                 yield Scored(case.source, case.full_name, case.id, loaded)
                 continue
             logits, unfamiliar = next(outputs)
-            spool.write(logits.tobytes())
+            explanations = (explain and self._explained(loaded)) or [{}] * len(logits)
+            for own, fields in zip(logits, explanations, strict=True):
+                spool.write(own.tobytes())
+                for value in fields.values():
+                    np.save(spool, np.array(value, object).astype(str) if isinstance(value, list) else value)
             shape, cut = tuple(map(int, loaded.get("shape", ()))), bool(loaded.get("cut"))
             yield Scored(
                 case.source,
@@ -190,6 +231,7 @@ class Predictor:
                 shape,
                 cut,
                 loaded.get("affine"),
+                tuple(explanations[0]),
             )
 
     def _answer(self, case: Scored, asked: Asked, spool: IO[bytes]) -> Prediction:
@@ -202,6 +244,9 @@ class Predictor:
         logits = np.ndarray(case.axes, np.float32, spool.read(4 * math.prod(case.axes)))
         logit, more = self.task.answer(logits, case.shape, band, self._device)
         more = self._inputs[0].as_given(more, case.affine)
+        more |= {name: np.load(spool) for name in case.explanation}
+        if "contributions" in more:
+            more["contributions"] = [(name, float(fall)) for name, fall in more["contributions"].tolist()]
         probability = 1 / (1 + math.exp(min(-logit, 700)))
         decision = band.decision(probability)
         why = reason(decision, asked.plain.decision(probability), case.unfamiliar)
@@ -219,14 +264,23 @@ class Predictor:
             outputs.update(zip(places, zip(logits, unfamiliar, strict=True), strict=True))
         return [outputs[at] for at in range(len(cases))]
 
+    def _batch(self, arrays: Arrays) -> Batch:
+        return self._inputs.scaled(sent(staged(trimmed(self._inputs, arrays), self._device), self._device))
+
+    def _explained(self, case: Arrays) -> list[dict[str, Any]]:
+        def logits(copies: Batch) -> torch.Tensor:
+            return self.bundle.scorer(copies, False).logits
+
+        with torch.no_grad(), full_precision():
+            return self._inputs.explained(
+                logits, self._batch(self._stacked([case])), self._batch_size, WINDOWS
+            )
+
     def _outputs(self, arrays: Arrays, counts: list[np.ndarray]) -> tuple[np.ndarray, list[bool]]:
         """Logits, and which inputs are unfamiliar."""
-        safeguards, batch = (
-            self.bundle.safeguards,
-            sent(staged(trimmed(self._inputs, arrays), self._device), self._device),
-        )
+        safeguards = self.bundle.safeguards
         with torch.no_grad(), full_precision():
-            outputs = self.bundle.scorer(self._inputs.scaled(batch))
+            outputs = self.bundle.scorer(self._batch(arrays))
             unfamiliar = safeguards.unfamiliar(outputs.traits).tolist()
         for at, own in enumerate(self.bundle.each_question):
             if own.reference:

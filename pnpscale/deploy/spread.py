@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from pnpscale.config.deploy import PredictConfig
 from pnpscale.config.paths import for_workers
 from pnpscale.data.dataset import Dataset
 from pnpscale.data.identity import stored_keys
 from pnpscale.data.reader import SplitReader
 from pnpscale.data.subset import Subset
 from pnpscale.deploy.description import find_manifest
-from pnpscale.deploy.predictor import Asked, Prediction, Predictor, Scored, named_apart
+from pnpscale.deploy.predictor import WINDOWS, Asked, Prediction, Predictor, Scored, named_apart
 from pnpscale.evaluation.held_out import HeldOut
 from pnpscale.inputs.base import Case
 from pnpscale.system.devices import full_precision
@@ -45,10 +46,12 @@ class SavedModel:
         return Predictor(self.location, self.device)
 
 
-def cases_in_a_task(predictor: Predictor, count: int) -> int:
+def cases_in_a_task(predictor: Predictor, count: int, passes: int = 1) -> int:
     """Whole batches, so that scores round as they do in one process. `count` is 0 if it is unknown."""
     wanted = min(
-        TASK_PIXELS // predictor.bundle.cost, count // LEAST_TASKS if count else MOST_CASES, MOST_CASES
+        TASK_PIXELS // predictor.bundle.cost // passes,
+        count // LEAST_TASKS if count else MOST_CASES,
+        MOST_CASES,
     )
     return max(wanted // predictor.at_once, 1) * predictor.at_once
 
@@ -58,14 +61,14 @@ def spread_answers(
     model: SavedModel,
     workers: Workers,
     inputs: Any,
-    decimal: str | None,
+    config: PredictConfig,
     finish_for: Callable[[list[Scored]], Finish],
 ) -> Iterator[Prediction]:
     """Scoring comes first, since the test of a shift needs all cases before any is answered."""
-    size = cases_in_a_task(predictor, operator.length_hint(inputs))
-    tasks = itertools.batched(predictor.cases(inputs, decimal), size)
+    size = cases_in_a_task(predictor, operator.length_hint(inputs), 1 + config.explain * WINDOWS**2)
+    tasks = itertools.batched(predictor.cases(inputs, config.decimal), size)
     cases, logits, counts = list[Scored](), [], predictor.no_counts()
-    for own, own_counts, place in workers.map(partial(_score, model), tasks, "Scoring"):
+    for own, own_counts, place in workers.map(partial(_score, model, config.explain), tasks, "Scoring"):
         cases, counts = operator.iadd(cases, own), list(map(np.add, counts, own_counts))
         logits.append(place)
     parts = zip(map(list, itertools.batched(named_apart(cases), size)), logits, strict=True)
@@ -77,9 +80,9 @@ def spread_answers(
 
 
 def _score(
-    model: SavedModel, spool: Spool, cases: tuple[Case, ...]
+    model: SavedModel, explain: bool, spool: Spool, cases: tuple[Case, ...]
 ) -> tuple[list[Scored], list[np.ndarray], Place]:
-    scored, counts = model.predictor().score(iter(cases), logits := io.BytesIO())
+    scored, counts = model.predictor().score(iter(cases), logits := io.BytesIO(), explain)
     return scored, counts, spool.write(np.frombuffer(logits.getbuffer(), np.uint8))
 
 
@@ -124,7 +127,7 @@ def _sums(model: SavedModel, data: SavedData, _: Spool, task: tuple[str, np.ndar
     cases = HeldOut({split: Subset(reader, left_out=left_out)}, bundle.task, bundle.inputs, bundle.batch_size)
     with torch.no_grad(), full_precision():
         pairs = zip(cases.by_question(), bundle.each_question, strict=True)
-        each = [own.judging_sums(bundle.model, safeguards) for own, safeguards in pairs]
+        each = [own.judging_sums(bundle.model, safeguards, lesions=True) for own, safeguards in pairs]
     for sums in each:
         sums.rows["places"] = [places + first for places in sums.rows["places"]]
     return each

@@ -9,6 +9,7 @@ from pnpscale.band import Band
 from pnpscale.band.metrics import auc, contradicted, decision_estimates, proportion
 from pnpscale.decode.labels import Label
 from pnpscale.evaluation import curves
+from pnpscale.evaluation.breakdown import as_json
 from pnpscale.evaluation.geometry import feature_map, overlaps
 from pnpscale.evaluation.held_out import HeldOut
 from pnpscale.evaluation.wording import shift_text
@@ -27,18 +28,15 @@ def metrics_of(cases: HeldOut, judged: Judged, band: Band) -> dict[str, Any]:
     tally, everything = judged.tally, np.ones(len(judged.probabilities))
     estimates, plain = decision_estimates(tally), decision_estimates(judged.plain)
     estimates["unfamiliar"] = proportion(judged.unfamiliar, everything, tally.groups)
-    estimates |= cases.answering.headline(judged)
+    estimates |= cases.answering.headline(judged.probabilities, tally)
     return {
         **judged.scores.metrics,
         "auc": auc(*judged.scores.cases),
-        **{name: estimate and estimate.value for name, estimate in estimates.items()},
-        "intervals": {name: estimate[1:] for name, estimate in estimates.items() if estimate},
+        **as_json(estimates, tally),
         "certified": judged.band.certified,
         "shift": shift_text(judged.shift, cases.inputs),
         "plain_band": {name: (plain[name] or [None])[0] for name in ("undecided", "fpr", "fnr")},
         "contradicted": contradicted(band, judged.plain),
-        "cases": len(everything),
-        "groups": len(np.unique(tally.groups)),
     }
 
 
@@ -116,6 +114,7 @@ def _examples(cases: HeldOut, judged: Judged, model: Operator) -> dict[str, list
             "caption": caption + ", unfamiliar" * int(judged.unfamiliar[number]),
             "picture": "",
             "text": "",
+            "map": "",
         }
         return own | {
             key: value for each in cases.inputs for key, value in each.shown(shown[number] | marks).items()

@@ -20,6 +20,7 @@ from pnpscale.decode.labels import Label
 from pnpscale.evaluation.judging import judged, judging_sums
 from pnpscale.inputs.base import Change
 from pnpscale.inputs.combined import Inputs
+from pnpscale.inputs.occlusion import falls_of
 from pnpscale.model.memory import scoring_bytes, training_bytes, utility_bytes
 from pnpscale.model.operator import Operator, Outputs
 from pnpscale.model.safeguards import Safeguards, views_of
@@ -30,6 +31,7 @@ from pnpscale.tasks.base import Answering, Task
 from pnpscale.tasks.scores import Answers, Judged, Scores, Sums
 
 REFERENCE_CASES = 1024  # of each class
+REPORT_WINDOWS = 4
 
 
 class HeldOut:
@@ -72,6 +74,11 @@ class HeldOut:
     def sources(self) -> list[str]:
         return [source for reader in self.readers for source in reader.sources()]
 
+    def numbers(self) -> list[int]:
+        """Of the cases in their pack, counted through all splits."""
+        each = zip(self.splits, cast(list[Subset], self.readers), strict=True)
+        return np.concatenate([own.dataset.numbers(split)[own.samples] for split, own in each]).tolist()
+
     def spaced(self, most: int, among: np.ndarray | None = None) -> np.ndarray:
         """The numbers of at most so many cases. Packing has shuffled them."""
         numbers = np.arange(len(self)) if among is None else np.flatnonzero(among)
@@ -103,11 +110,13 @@ class HeldOut:
         safeguards: Safeguards,
         samples: np.ndarray | None = None,
         change: Change | None = None,
+        lesions: bool = False,
     ) -> Sums:
         samples = np.arange(len(self)) if samples is None else samples
-        outputs = self.outputs(model, samples, change)
+        outputs, plan = self.outputs(model, samples, change), self.inputs.preprocessing.volume
+        spacing = (plan.spacing if plan else []) if lesions and self.task.pixels else None
         return judging_sums(
-            self.answering, safeguards, outputs, partial(self._as_written, samples)
+            self.answering, safeguards, outputs, partial(self._as_written, samples), spacing
         ).over_ranks()
 
     def judge(
@@ -181,15 +190,24 @@ class HeldOut:
 
     def inspect(self, model: Operator, samples: np.ndarray) -> dict[int, dict[str, np.ndarray]]:
         """A few cases by their numbers: their part of a `Batch`, and their probabilities."""
-        own = {}
-        for places, batch in self._batches(model, samples):
+        own, scorer, question = {}, self.task.scorer(model, self.inputs), self._question or 0
+        for places, batch in self._batches(model, samples, most=1):
+            labels, images = self._asked(batch.pop("labels")), self.inputs[0]
             with torch.no_grad():
-                batch["logits"] = self.task.scorer(model, self.inputs)(batch).logits[:, self._question or 0]
-            batch["labels"] = self._asked(batch["labels"])
-            for at, number in enumerate(samples[places].tolist()):
-                case = self.inputs[0].excerpt({name: tensor[at] for name, tensor in batch.items()})
+                logits, maps = scorer(batch).logits[:, question], []
+                if images.has_maps and not self.task.pixels:
+                    plain = {
+                        name: batch[name] for name in batch if name != "cases"
+                    }  # which the cache would answer
+                    falls = falls_of(lambda copies: scorer(copies, False).logits, plain, self._batch_size)
+                    maps = images.explained(falls, plain, REPORT_WINDOWS)
+            for number in samples[places].tolist():
+                case = images.excerpt(
+                    {name: each[0] for name, each in (batch | {"labels": labels, "logits": logits}).items()}
+                )
                 case["probabilities"] = case.pop("logits").double().sigmoid()
                 own[number] = {name: tensor.cpu().numpy() for name, tensor in case.items()}
+                own[number] |= {"map_picture": maps[question]["map_picture"]} if maps else {}
         return {number: arrays for part in ranks.gather(own) for number, arrays in part.items()}
 
     @torch.no_grad()
@@ -245,10 +263,15 @@ class HeldOut:
                 yield places[part], own, truth
 
     def _batches(
-        self, model: Operator, samples: np.ndarray, sample_bytes: int = 0, patches: bool = False
+        self,
+        model: Operator,
+        samples: np.ndarray,
+        sample_bytes: int = 0,
+        patches: bool = False,
+        most: int = 0,
     ) -> Iterator[tuple[np.ndarray, Batch]]:
         """`samples` ascend, and count through the splits. `sample_bytes` are for more than scoring."""
-        architecture, at_once = model.architecture, self._batch_size
+        architecture, at_once = model.architecture, most or self._batch_size
         if self._trained_in:
             room = at_once * training_bytes(architecture, self._trained_in, model.recompute)
             each = max(sample_bytes, scoring_bytes(architecture, self.inputs.preprocessing.shape))

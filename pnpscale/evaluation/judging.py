@@ -11,6 +11,7 @@ from pnpscale.band import Band
 from pnpscale.band.metrics import Tally
 from pnpscale.band.shift import Shift, count_below
 from pnpscale.decode.labels import Label
+from pnpscale.evaluation.lesions import lesion_figures
 from pnpscale.model.operator import Outputs
 from pnpscale.model.safeguards import Safeguards, views_of
 from pnpscale.tasks.base import Answering
@@ -22,12 +23,17 @@ def judging_sums(
     safeguards: Safeguards,
     outputs: Iterable[tuple[np.ndarray, Outputs, Tensor]],
     as_written: Callable[[Answers], Answers],
+    spacing: list[float] | None = None,
 ) -> Sums:
+    """With `spacing`, lesions are measured too. It is empty for images, whose unit is a file's pixel."""
+    extent = np.zeros(0)  # of the latest scan, in mm
     band, reference, sums = safeguards.band, safeguards.reference, Sums()
     cautious = reference.band_under(Shift(0, 0, gross=False), band) if reference else band
 
     def inspected() -> Answers:
+        nonlocal extent
         for places, own, labels in outputs:
+            extent = np.multiply(own.logits.shape[2:], spacing) if spacing else extent
             sums.add(unfamiliar=safeguards.unfamiliar(own.traits)[: len(places)])
             if reference:
                 sums.total(below=count_below(reference.edges, views_of(own)[: len(places)]))
@@ -41,6 +47,16 @@ def judging_sums(
             for slab in slabs(logits, labels)
         )
         sums.add(places=places, highest=logits.reshape(len(places), -1).amax(1), counts=counts)
+        if spacing is not None:
+            found, truth = (
+                ((logits[0] >= 0) & (labels[0] <= Label.P)).cpu().numpy(),
+                (labels[0] == Label.P).cpu().numpy(),
+            )
+            sums.add(
+                lesions=np.array(
+                    [lesion_figures(found, truth, extent / truth.shape if spacing else np.ones(2))]
+                )
+            )
     return sums
 
 

@@ -15,6 +15,8 @@ NAMES = {
     "accuracy": "Accuracy",
     "sensitivity": "Sensitivity",
     "specificity": "Specificity",
+    "ppv": "PPV",
+    "npv": "NPV",
     "youden_j": "Youden's J",
     "undecided": "Undecided",
     "fpr": "not-P called P",
@@ -95,6 +97,33 @@ def cautions(metrics: dict[str, Any]) -> list[str]:
         return contradictions(metrics)
     plain = f"The plain band would give: {_figures(metrics['plain_band'], metrics['plain_band'])}."
     return [metrics["shift"], plain, *contradictions(metrics)]
+
+
+def breakdown_lines(metrics: dict[str, Any]) -> list[str]:
+    names = "dice" if "dice" in metrics else "auc", "sensitivity", "specificity", "undecided"
+    parts = {f"{column} {name}": own for column, each in metrics["by"].items() for name, own in each.items()}
+    parts |= {"Per patient": metrics["per_patient"]} if metrics["per_patient"] else {}
+    lines = [f"{name} ({own['cases']:,}): {_figures(own, names)}" for name, own in parts.items()]
+    return [*lines, *finding_lines(metrics)]
+
+
+def finding_lines(metrics: dict[str, Any]) -> list[str]:
+    lines = []
+    if (own := metrics.get("lesions")) and own["count"]:
+        lines.append(f"It finds {own['recall']:.1%} of {own['count']:,} lesions.")
+    if own and own["hd95_cases"]:
+        lines[-1] += (
+            f" HD95 has a median of {own['hd95_median']:.1f} {own['unit']} and a mean of "
+            f"{own['hd95_mean']:.1f}, over the {own['hd95_cases']:,} cases where both masks have P."
+        )
+    if own := metrics.get("against"):
+        low, high = own["interval"]
+        lines.append(
+            f"{NAMES[own['measure']]} is {own['model']:.3f} against the other model's {own['other']:.3f}. "
+            f"The difference is {own['difference']:+.3f} (95% interval {low:+.3f} to {high:+.3f}), "
+            f"with p = {own['p']:.2g}."
+        )
+    return lines
 
 
 def left_out_text(counts: dict[str, int]) -> str:

@@ -16,6 +16,7 @@ from pnpscale.data.reader import Arrays, Decoder
 from pnpscale.data.record_cache import RecordCache
 from pnpscale.decode.cells import Cells
 from pnpscale.decode.files import SourceFile
+from pnpscale.inputs.occlusion import Falls
 from pnpscale.model.architecture import Tokenizer
 
 Change = Callable[[Batch, np.ndarray], Batch]  # alters cases, given their numbers
@@ -39,6 +40,7 @@ class Input(Decoder):
     loads_in_threads = False  # since that releases the GIL
     most_changed = 10**9  # cases on which a report can afford to try a change
     most_traits = 10**9  # cases whose traits are worth taking
+    has_maps = False  # it explains a case by a picture, and always in as many passes
     any_shape = False  # its cases differ in shape, and so pass one at a time
     module: nn.Module | None = None  # a frozen network that it runs, which is saved with the model
     trait_names: list[str]  # of its ranged traits
@@ -113,6 +115,10 @@ class Input(Decoder):
     def as_given(self, fields: dict[str, Any], affine: np.ndarray | None) -> dict[str, Any]:
         """A prediction's masks, in the geometry of the case's file."""
         return fields
+
+    def explained(self, falls: Falls, case: Batch, windows: int) -> list[dict[str, Any]]:
+        """For each question, fields of a prediction that tell where the score of one case comes from."""
+        return []
 
     def excerpt(self, case: Batch) -> Batch:
         """The part of a case that a report shows."""

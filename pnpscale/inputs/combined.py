@@ -1,12 +1,14 @@
 """All the inputs of one model. A new kind of input is listed here."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pnpscale.config.train import AugmentConfig
 from pnpscale.data.batches import Batch, Draws
@@ -14,6 +16,7 @@ from pnpscale.data.dataset import Preprocessing
 from pnpscale.inputs.base import Change, Input
 from pnpscale.inputs.encoded import EncodedImages, FeatureTokenizer
 from pnpscale.inputs.images import Images, ImageTokenizer
+from pnpscale.inputs.occlusion import falls_of
 from pnpscale.inputs.rows import Rows, RowTokenizer
 from pnpscale.inputs.volumes import Volumes, VolumeTokenizer
 from pnpscale.model.architecture import Backbone, Tokenizer
@@ -83,6 +86,13 @@ class Inputs(list[Input]):
         alone = {f"only the {name}": partial(self.only, [name]) for name in names}
         lacking = {f"all but the {name}": partial(self.only, set(names) - {name}) for name in names}
         return {"all": None, **alone, **(lacking if len(names) > 2 else {})} if len(names) > 1 else {}
+
+    def explained(
+        self, logits: Callable[[Batch], Tensor], case: Batch, at_once: int, windows: int
+    ) -> list[dict[str, Any]]:
+        """For each question. `case` is a scaled batch of one."""
+        each = filter(None, [own.explained(falls_of(logits, case, at_once), case, windows) for own in self])
+        return [dict(ChainMap(*parts)) for parts in zip(*each, strict=True)]
 
     def view_name(self, view: int) -> str:
         """Of a `Shift`."""

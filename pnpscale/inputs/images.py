@@ -23,9 +23,10 @@ from pnpscale.inputs.augment import DRAWS, IMAGE_CHANGES, augment
 from pnpscale.inputs.base import Case, Change, Input
 from pnpscale.inputs.cases import image_cases, images_among
 from pnpscale.inputs.image_traits import FIXED_TRAITS, fixed_traits, learned_traits
+from pnpscale.inputs.occlusion import Falls, evidence_map
 from pnpscale.model import backbones
 from pnpscale.model.architecture import Architecture, Backbone, Layer, Parts, Shape, Tokenizer
-from pnpscale.render.pictures import case_picture
+from pnpscale.render.pictures import case_picture, data_url, evidence_picture
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import locate
 
@@ -38,7 +39,7 @@ class Images(Input):
     """A batch has `images`, with channels last. Beside other inputs, `pictured` tells who has one."""
 
     kind, member, token_width, other_traits = "images", "image", 128, "the images' look"
-    loads_in_threads = True
+    loads_in_threads = has_maps = True
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         self._own, self._optional = preprocessing, bool(preprocessing.rows)
@@ -136,10 +137,21 @@ class Images(Input):
 
         return {name: partial(changed, change) for name, change in IMAGE_CHANGES.items()}
 
+    def explained(self, falls: Falls, case: Batch, windows: int) -> list[dict[str, Any]]:
+        each = []
+        for evidence in evidence_map(falls, case, windows):
+            own = self.excerpt({"images": case["images"][0], "map": evidence})
+            picture = evidence_picture(own["images"].cpu().numpy(), own["map"].cpu().numpy())
+            each.append({"map": evidence.cpu().numpy(), "map_picture": picture})
+        return each if case.get("pictured", True) else []
+
     def shown(self, case: Arrays) -> dict[str, str]:
         if not case.get("pictured", True):
             return {}
-        return {"picture": case_picture(case["images"], case.get("truth"), case.get("decisions"))}
+        picture = case_picture(case["images"], case.get("truth"), case.get("decisions"))
+        return {"picture": picture} | (
+            {"map": data_url(case["map_picture"])} if "map_picture" in case else {}
+        )
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from pnpscale.decode.files import SourceFile, is_image, is_litter
 from pnpscale.decode.tables import tables_among
 from pnpscale.inputs.base import Case, Input
 from pnpscale.inputs.cases import row_cases
+from pnpscale.inputs.occlusion import Falls
 from pnpscale.model.architecture import Architecture, Layer, Parts, Tokenizer
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
@@ -133,6 +134,20 @@ class Rows(Input):
         in_fields = torch.arange(batch["symbols"].shape[1], device=cases.device) < self._fields
         gone = cases[:, None] & (in_fields if modality == "fields" else ~in_fields)
         return batch | {name: batch[name].masked_fill(gone, 0) for name in ("symbols", "values")}
+
+    def explained(self, falls: Falls, case: Batch, windows: int) -> list[dict[str, Any]]:
+        """A field becomes empty, and a word is left out."""
+        symbols, values = case["symbols"], case["values"]
+        parts = self._encoding.parts(symbols[0].cpu().numpy())
+
+        def without(slots: list[int]) -> Batch:
+            own = case | {"symbols": symbols.clone(), "values": values.clone()}
+            own["symbols"][0, slots] = FIRST_UNKNOWN + slots[0] if slots[0] < self._fields else 0
+            own["values"][0, slots] = 0
+            return own
+
+        each = falls(without(slots) for _, slots in parts).T.tolist()
+        return [{"contributions": list(zip((name for name, _ in parts), own, strict=True))} for own in each]
 
     def shown(self, case: Arrays) -> dict[str, str]:
         text = self._encoding.describe(case["symbols"], case["values"])

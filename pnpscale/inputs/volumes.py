@@ -119,10 +119,11 @@ class Volumes(Images):
         return {}
 
     def excerpt(self, case: Batch) -> Batch:
-        """The slice with most of P, or else the middle one."""
+        """The slice with most of the evidence or of P, or else the middle one."""
         slices = torch.arange(len(case["images"]), device=case["images"].device)
-        found = (case["labels"] == Label.P).sum((1, 2)) if case["labels"].ndim == 3 else 0
-        at = (found - (slices - len(slices) / 2).abs() / len(slices)).argmax()
+        weights = case["map"].abs() if "map" in case else case["labels"] == Label.P
+        found = weights.sum((1, 2)) if weights.ndim == 3 else 0
+        at = (found - (slices - len(slices) / 2).abs() / len(slices) ** 2).argmax()
         own = {name: tensor[at].clone() if tensor.ndim > 2 else tensor for name, tensor in case.items()}
         return own | {"images": (own["images"][..., :1] / (2 * RANGE) + 0.5).clamp(0, 1)}
 

@@ -1,6 +1,7 @@
 """What `pack` knows about each case, and what it has to tell the user."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -26,14 +27,15 @@ _SHOWN_PROBLEMS = 200
 class Item:
     name: str
     image: SourceFile | np.ndarray | None
-    masks: list[SourceFile] = field(default_factory=list)
+    masks: Sequence[SourceFile] = ()
     mask_orientation: int = 1  # the EXIF turn that its masks still need
     category: str | None = None  # the user's class or grade
     patient: str | None = None
     split: str | None = None
     label: Label = Label.IGNORE
-    labels: list[int] = field(default_factory=list)  # for each of questions=
+    labels: Sequence[int] = ()  # for each of questions=
     row: Cells | None = None
+    cells: tuple[str, ...] = ()  # in the columns that are kept
     record: tuple[int, int, int] | None = None  # its offset, size and CRC in a foreign shard
     duplicate_set: int = 0  # shared with its exact and near duplicates
     similar_set: int = 0  # shared with similar images
@@ -54,6 +56,7 @@ class Findings:
     left_out: list[tuple[str, str]] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # the warnings that go with each model, without names
     classes: dict[str, int] = field(default_factory=dict)  # which classes were read as not-P and as P
+    columns: list[str] = field(default_factory=list)  # that are kept, to divide the cases by
 
     def note(self, text: str) -> None:
         self.notes.append(text)

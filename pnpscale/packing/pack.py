@@ -129,6 +129,8 @@ def _stage(
         (key_of(at), item.name, item.split, int(item.label), item.group) for at, item in enumerate(ordered)
     )
     write_csv(folder / "samples.csv", ("key", "source", "split", "label", "group"), rows)
+    cells = ((key_of(at), *(item.cells or [""] * len(findings.columns))) for at, item in enumerate(ordered))
+    write_csv(folder / "subgroups.csv", ("key", *findings.columns), cells if findings.columns else ())
     write_csv(folder / "left_out.csv", ("source", "reason"), findings.left_out)
     write_whole(folder / "audit.html", audit_page(dataset, found, items, scan, findings, auc, aucs).encode())
     return dataset

@@ -3,8 +3,8 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 
 import numpy as np
 from PIL import Image
@@ -36,7 +36,7 @@ class Facts:
     digest: bytes  # of the original's pixels
     patient: str  # as a DICOM file names them
     brightness: Brightness | None  # if it needs the set's scale
-    masks: list[MaskSummary]
+    masks: tuple[MaskSummary, ...]
 
 
 Scanned = tuple[Facts, Place, bytes]  # with the pixels, which are gray or RGB as the file is, and a thumbnail
@@ -49,7 +49,11 @@ class Scan:
     facts: dict[Item, Facts] = field(default_factory=dict)
 
     def add(self, item: Item, scanned: Scanned) -> None:
-        (self.facts[item], item.pixels, thumbnail), item.thumbnail = scanned, len(self.thumbnails)
+        (facts, (file, offset, shape), thumbnail), item.thumbnail = scanned, len(self.thumbnails)
+        self.facts[item], item.pixels = (
+            replace(facts, shape=_shared(facts.shape)),
+            Place(_shared(file), offset, _shared(shape)),
+        )
         self.thumbnails.extend(np.frombuffer(thumbnail, np.uint8).reshape(1, THUMBNAIL, THUMBNAIL))
 
     def map[Result](
@@ -67,6 +71,12 @@ class Scan:
         return zip(
             items, self.workers.map(partial(function, shape), items, title, at_once, remote), strict=True
         )
+
+
+@lru_cache(maxsize=1024)
+def _shared[Value](value: Value) -> Value:
+    """One object for equal values, since a million cases have the same few."""
+    return value
 
 
 def is_worth_processes(items: list[Item]) -> bool:
@@ -131,4 +141,4 @@ def _scan(shape: list[int], spool: Spool, item: Item) -> Scanned | str:
     digest.update(gray.tobytes())
     thumbnail = gray.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR).tobytes()
     own = (image.height, image.width), picture.orientation, coloured, digest.digest(), picture.patient
-    return Facts(*own, brightness, summaries), spool.write(pixels), thumbnail
+    return Facts(*own, brightness, tuple(summaries)), spool.write(pixels), thumbnail

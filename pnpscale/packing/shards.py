@@ -35,7 +35,9 @@ class Spooled:
 
     def needed(self, item: Item) -> Item:
         """What a worker must be told of it."""
-        return dataclasses.replace(item, image=None, masks=[], row=item.row if self.with_rows else None)
+        return dataclasses.replace(
+            item, image=None, masks=(), cells=(), row=item.row if self.with_rows else None
+        )
 
     def samples(self, spool: Spool, items: list[Item]) -> Iterator[Sample]:
         def sample(item: Item) -> Sample:

@@ -208,7 +208,7 @@ def _look(spool: Spool, item: Item) -> tuple[Scanned, Look] | str:
     preview = resampled(masks[0][shown], [PREVIEW] * 2, smooth=False) if masks else None
     few = sample[np.linspace(0, len(sample) - 1, SAMPLE).astype(int)].astype(np.float32)
     look = Look(volume.geometry.spacing, few, anywhere.min(0), values.dtype == np.uint8, preview)
-    facts = Facts(shape, 1, False, digest.digest(), volume.patient, None, summaries)
+    facts = Facts(shape, 1, False, digest.digest(), volume.patient, None, tuple(summaries))
     return (facts, spool.write(gray(values[shown], PREVIEW)[..., None]), thumbnail.tobytes()), look
 
 

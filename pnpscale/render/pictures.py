@@ -30,5 +30,12 @@ def case_picture(
     return data_url(picture)
 
 
+def evidence_picture(pixels: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+    """An image on the 0-1 scale, tinted where it speaks for P and for not-P. Under a logit that is faint."""
+    strength = 0.7 * np.abs(evidence)[..., None] / max(np.abs(evidence).max(), 1)
+    tint = np.where(evidence[..., None] > 0, COLOURS["P"], COLOURS["not-P"])
+    return ((1 - strength) * 255 * pixels.mean(2, keepdims=True) + strength * tint).astype(np.uint8)
+
+
 def _enlarged(array: np.ndarray, method: Image.Resampling) -> np.ndarray:
     return np.asarray(Image.fromarray(array.astype(np.uint8)).resize((SIDE, SIDE), method))

@@ -180,7 +180,7 @@ def run_folder(config: TrainConfig, record: str) -> UPath:
     if folder.exists() and not (folder / record).exists():
         names = (path.name for path in folder.iterdir())
         if folder.is_file() or any(
-            name not in ("phantoms", "study.log") and name[0] != "." for name in names
+            name not in ("phantoms", "packed", "study.log") and name[0] != "." for name in names
         ):
             raise UserError(f"{folder} holds files that are not a run. Choose another run.dir.")
     return folder

@@ -59,20 +59,26 @@ def real_path(path: UPath) -> str:
 
 @contextmanager
 def reporting_outages(path: UPath | str) -> Iterator[None]:
-    """Tell of an unreachable store or missing credentials, which botocore does not raise as OSError."""
+    """Tell of an unreachable store or missing credentials, which its clients do not raise as OSError."""
     try:
         yield
     except Exception as error:
         botocore = sys.modules.get("botocore.exceptions")  # slow to import, and not needed for local paths
-        if botocore and isinstance(error, botocore.BotoCoreError):
+        from_gcsfs = type(error).__module__ == "gcsfs.retry"
+        if from_gcsfs or (botocore and isinstance(error, botocore.BotoCoreError)):
             raise Unreachable(f"{path} cannot be reached: {error}") from None
         raise
 
 
-def read_bytes(path: UPath, start: int, end: int) -> bytes:
+def read_bytes(path: UPath | str, start: int, end: int) -> bytes:
     """The bytes from `start` to `end`, or to the end of the file."""
     if start >= end:
         return b""
+    if isinstance(path, str) and "://" in path:
+        path = UPath(path)
+    if isinstance(path, str) or is_local(path):  # fsspec is slow to open a file
+        with open(path if isinstance(path, str) else path.path, "rb") as file:  # noqa: PTH123
+            return file.read(end - file.seek(start))
     if not is_s3(path):
         return path.fs.cat_file(path.path, start=start, end=end)
     from pnpscale.system.s3 import read_range

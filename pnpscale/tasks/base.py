@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pnpscale.band import Band
-from pnpscale.band.metrics import Estimate
+from pnpscale.band.metrics import Estimate, Tally
 from pnpscale.config.band import BandConfig
 from pnpscale.config.train import TrainConfig
 from pnpscale.data.batches import Batch, Draws
@@ -115,6 +115,7 @@ class Task(Head):
 class Answering(Task):
     """A task whose model answers P, not-P or undecided."""
 
+    measure: ClassVar[str]  # the headline figure
     error_name: ClassVar[str]
     changed_cases: ClassVar[int]  # on which a report tries each change
     folders: ClassVar[dict[str, str]] = {}  # that `predict` writes, with the field of a prediction for each
@@ -141,7 +142,11 @@ class Answering(Task):
         return config
 
     @abstractmethod
-    def headline(self, judged: Judged) -> dict[str, Estimate | None]: ...
+    def headline(self, probabilities: np.ndarray, tally: Tally) -> dict[str, Estimate | None]: ...
+
+    @abstractmethod
+    def influence(self, probabilities: np.ndarray, tally: Tally) -> tuple[float, np.ndarray]:
+        """The headline figure, and each case's share in its error."""
 
     @abstractmethod
     def errors(self, judged: Judged) -> np.ndarray:

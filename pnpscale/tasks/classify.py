@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pnpscale.band import Band
 from pnpscale.band.certificate import class_scores
-from pnpscale.band.metrics import Estimate, auc, auc_estimate
+from pnpscale.band.metrics import Estimate, Tally, auc, auc_estimate, auc_influence
 from pnpscale.config.train import TrainConfig
 from pnpscale.data.dataset import Dataset
 from pnpscale.data.reader import Arrays
@@ -28,6 +28,7 @@ class Classify(Answering):
     name: str = "classify"
 
     activity, error_name, changed_cases, losses = "Training to classify", "Brier score", 256, entropies
+    measure = "auc"
     recipes: ClassVar = {"muon": (5e-3, 700), "adamw": (3e-3, 1600)}
 
     def layers(self, model: Architecture) -> dict[str, Layer]:
@@ -65,8 +66,11 @@ class Classify(Answering):
         units = class_scores(probabilities, labels, groups, joint)
         return Scores({"loss": loss(0), "auc": auc(*cases)}, float(centred), cases, units)
 
-    def headline(self, judged: Judged) -> dict[str, Estimate | None]:
-        return {"auc": auc_estimate(judged.probabilities, judged.tally)}
+    def headline(self, probabilities: np.ndarray, tally: Tally) -> dict[str, Estimate | None]:
+        return {self.measure: auc_estimate(probabilities, tally)}
+
+    def influence(self, probabilities: np.ndarray, tally: Tally) -> tuple[float, np.ndarray]:
+        return auc_influence(probabilities, tally)
 
     def errors(self, judged: Judged) -> np.ndarray:
         counts = judged.tally.zones.sum(2)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pnpscale.band import Band, cases_needed
-from pnpscale.band.metrics import Estimate, proportion
+from pnpscale.band.metrics import Estimate, Tally, proportion
 from pnpscale.config.band import EPSILON, LIMITS, BandConfig
 from pnpscale.config.train import TrainConfig
 from pnpscale.data.batches import Batch, Draws
@@ -63,7 +63,7 @@ class Segment(Answering):
     name: str = "segment"
 
     activity, error_name, changed_cases, losses = "Training to segment", "1 − Dice", 48, mask_losses
-    batch_size, pixels, scoring_bytes = 16, True, 2**19
+    measure, batch_size, pixels, scoring_bytes = "dice", 16, True, 2**19
     recipes: ClassVar = {"muon": (1.5e-2, 400), "adamw": (1e-3, 800)}  # a mask teaches more than a label
     folders: ClassVar = {"masks": "mask", "bands": "band_mask"}
 
@@ -170,10 +170,11 @@ class Segment(Answering):
         )
         return dataclasses.replace(config, epsilon=config.epsilon or next(usable, LIMITS[-1]))
 
-    def headline(self, judged: Judged) -> dict[str, Estimate | None]:
-        return {
-            "dice": proportion(judged.tally.dice, np.ones(len(judged.probabilities)), judged.tally.groups)
-        }
+    def headline(self, probabilities: np.ndarray, tally: Tally) -> dict[str, Estimate | None]:
+        return {self.measure: proportion(tally.dice, np.ones(len(probabilities)), tally.groups)}
+
+    def influence(self, probabilities: np.ndarray, tally: Tally) -> tuple[float, np.ndarray]:
+        return float(tally.dice.mean()), (tally.dice - tally.dice.mean()) / len(probabilities)
 
     def errors(self, judged: Judged) -> np.ndarray:
         return 1 - judged.tally.dice

@@ -23,7 +23,7 @@ def test_the_figures():
     estimates = decision_estimates(tally(scores, labels))
     assert estimates.pop("ambiguous_undecided") is None
     expected = {"accuracy": 4 / 7, "sensitivity": 2 / 3, "specificity": 1 / 2, "youden_j": 1 / 6}
-    expected |= {"undecided": 3 / 7, "fpr": 1 / 4, "fnr": 1 / 3}
+    expected |= {"undecided": 3 / 7, "fpr": 1 / 4, "fnr": 1 / 3, "ppv": 1 / 2, "npv": 2 / 3}
     assert {name: estimate.value for name, estimate in estimates.items()} == pytest.approx(expected)
     assert auc_estimate(scores, tally(scores, labels)).value == pytest.approx(roc_auc_score(labels, scores))
     assert auc_estimate(scores[:4], tally(scores[:4], labels[:4])) is None

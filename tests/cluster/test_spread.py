@@ -119,11 +119,14 @@ def test_predict_and_evaluate_give_the_same(on_ray, one_rank, tmp_path, source):
     keys = source(tmp_path / "source")
     _run("pack", [*keys, f"out={tmp_path}/data"], False)
     model = f"model={one_rank.train(tmp_path / 'data', tmp_path / 'run', 'train.steps=4')}"
-    spread, alone = both(on_ray, tmp_path / "answers", "predict", model, keys[0])
+    spread, alone = both(
+        on_ray, tmp_path / "answers", "predict", model, keys[0], f"explain={source is table}"
+    )
     assert contents(spread).keys() == contents(alone).keys()
     assert all(
         contents(spread)[name] == own for name, own in contents(alone).items() if name.endswith(".png")
     )
+    assert len(contents(alone)) > 2  # with masks or contributions
     assert_alike(*(rows(folder / "predictions.csv") for folder in (spread, alone)))
 
     # In another pack, the cases that it has met must be looked for.

@@ -26,6 +26,7 @@ from pnpscale.packing.sources.mask_pairs import pair_masks
 from pnpscale.packing.sources.medmnist import read_medmnist
 from pnpscale.packing.sources.outlines import DrawnMask, outlined_items
 from pnpscale.packing.sources.webdataset import read_shards
+from pnpscale.packing.subgroups import keep_columns
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import locate
@@ -72,11 +73,11 @@ def find_items(files: list[SourceFile], config: PackConfig, findings: Findings) 
     if config.resplit:
         for item in items:
             item.split = None
+    keys = dict.fromkeys(key for _, row in rows for key in row)
+    columns = {key: [row.get(key, "") for _, row in rows] for key in keys}
+    keep_columns([item for item, _ in rows], columns, findings)
     if config.group != "none":
-        columns = {
-            key: [row.get(key, "") for _, row in rows]
-            for key in {key for _, row in rows for key in row} - taken
-        }
+        columns = {key: cells for key, cells in columns.items() if key not in taken}
         named = [column_key(config.group)] if config.group else patient_columns(columns)
         if named and named[0] in columns:
             patients_from_rows(rows, named[0], findings)
@@ -121,7 +122,7 @@ def _items(files: list[SourceFile], config: PackConfig, findings: Findings) -> t
         findings.note(f"These files are not images and were passed over: {short_list(others)}.")
     if config.task == "classify":
         for item in items:
-            item.masks = []
+            item.masks = ()
     elif not any(item.masks for item in items):
         raise UserError(
             "No image has a mask. Masks go in a folder such as masks/ under their image's name, or beside it "

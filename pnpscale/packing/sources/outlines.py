@@ -90,7 +90,7 @@ def outlined_items(
             findings.problems.append((f"{file.name}: {name}", "no one image matches these outlines"))
             continue
         drawn = [(meanings[label_key(kind)], region) for kind, region in regions if meanings[label_key(kind)]]
-        found[0].masks.append(DrawnMask(file.name, file.path, 0, extent=extent, regions=drawn))
+        found[0].masks = [*found[0].masks, DrawnMask(file.name, file.path, 0, extent=extent, regions=drawn)]
         found[0].split = split if by_name else None
     return list(items.values())
 

@@ -23,6 +23,7 @@ from pnpscale.packing.sources.annotations import (
 )
 from pnpscale.packing.sources.images import named_tables
 from pnpscale.packing.sources.label_tables import SPLIT_COLUMNS, table_split
+from pnpscale.packing.subgroups import keep_columns
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
 
@@ -91,6 +92,7 @@ def find_rows(
         for table in tables
     ]
     items = [item for own in each for item in own]
+    keep_columns(items, columns, findings)
     schema = Schema(*choose_kinds(columns, _describe(items, columns, config, findings), config, findings))
     if not schema.columns("image") and any(map(is_image, files)):
         raise UserError(f"{config.source} holds images. Say which column names them with image_column=.")
