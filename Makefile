@@ -35,7 +35,7 @@ lint: install
 	$(BIN)/lint-imports
 
 constraints: install
-	$(BIN)/uv pip freeze --python .venv --exclude-editable > constraints.txt
+	$(BIN)/uv pip freeze --python .venv --exclude-editable --exclude pip > constraints.txt
 
 gpu-kit: install
 	$(BIN)/python infra/gpu_kit/build.py "$(SOURCES)/pneumonia.zip" gpu-kit
