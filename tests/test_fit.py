@@ -22,6 +22,9 @@ def test_fit_takes_a_data_frame_shows_progress_and_returns_the_model(tmp_path, c
     assert list(answers) == ["source", "probability", "decision", "reason", "id", "certified"]
     assert ((answers["probability"] > 0.5) == (frame["Outcome"] == "ill")).mean() > 0.75
     assert pnpscale.load(out).band == model.band and model.band.certified
+    again = pnpscale.fit(frame, out, train={"steps": 100}, run={"report": False}, **keys)
+    assert "step    100" not in capsys.readouterr().out
+    assert again.predict(frame).to_frame().equals(answers)
 
 
 def test_a_mistake_is_an_ordinary_exception(tmp_path):

@@ -114,3 +114,21 @@ def test_a_callers_rounding_neither_changes_scores_nor_is_changed():
         assert (seen, torch.get_float32_matmul_precision()) == (["ieee"], "medium")
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def ramp(number):
+    """The images of 4/compressed. Their rows wrap around 256."""
+    down, across = np.indices((64, 64))
+    return ((number + 5) * down + across**2 // (number + 1)).astype(np.uint8)
+
+
+def test_a_stored_compressed_pack_has_its_pixels_and_subgroups():
+    dataset = Dataset.open(STORED / "4/compressed")
+    check_shards(dataset)
+    assert b".image.zst" in (STORED / "4/compressed/train-000000.tar").read_bytes()
+    numbers = [int(Path(name).stem) for name in dataset.sources("train")]
+    images = reader_of(dataset, "train").read(np.arange(len(numbers)))["images"]
+    np.testing.assert_equal(images[..., 0], np.stack(list(map(ramp, numbers))))
+    cells = dataset.cells(["site"])["site"]
+    sites = [cells[at] for at in dataset.numbers("train")]
+    assert sites == ["north" if number < 4 else "south" for number in numbers]
