@@ -17,6 +17,7 @@ class Label(IntEnum):
 
 
 LABEL_NAMES = {Label.NOT_P: "not-P", Label.P: "P", Label.AMBIGUOUS: "ambiguous", Label.IGNORE: "unlabelled"}
+NAMED_LABELS = {name: label for label, name in LABEL_NAMES.items()}
 
 
 def overall(labels: Collection[int]) -> Label:

@@ -5,7 +5,7 @@ from collections import Counter
 
 from pnpscale.config.pack import PackConfig
 from pnpscale.decode.files import fold
-from pnpscale.decode.labels import LABEL_NAMES, Label, label_key
+from pnpscale.decode.labels import LABEL_NAMES, NAMED_LABELS, Label, label_key
 from pnpscale.decode.numbers import readings
 from pnpscale.packing.items import Findings, Item, split_named
 from pnpscale.render.text import short_list
@@ -106,7 +106,7 @@ def assign_labels(items: list[Item], config: PackConfig, findings: Findings) -> 
             f"{found}. To pack without labels, give labels=none."
         )
     meanings = dict.fromkeys(UNLABELLED_FOLDERS, Label.IGNORE)
-    meanings[BLANK] = {name: label for label, name in LABEL_NAMES.items()}[config.blank or "not-P"]
+    meanings[BLANK] = NAMED_LABELS[config.blank or "not-P"]
     named: set[str] = set()
     for key, label in (("positive", Label.P), ("ambiguous", Label.AMBIGUOUS), ("ignore", Label.IGNORE)):
         for name in getattr(config, key):

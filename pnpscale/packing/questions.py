@@ -7,7 +7,7 @@ import numpy as np
 
 from pnpscale.config.pack import PackConfig
 from pnpscale.decode.cells import MISSING
-from pnpscale.decode.labels import LABEL_NAMES, Label, label_key, overall
+from pnpscale.decode.labels import NAMED_LABELS, Label, label_key, overall
 from pnpscale.decode.tables import column_key
 from pnpscale.packing.classes import BLANK, UNLABELLED_FOLDERS, classes_in_cells
 from pnpscale.packing.items import Findings, Item
@@ -46,13 +46,14 @@ def from_columns(
                 )
             if key in meanings or key not in MISSING:
                 found[item][at].add(meanings.get(key, Label.NOT_P))
+    blank = NAMED_LABELS[config.blank or "unlabelled"]
     for item in items:
         if item not in found:
             findings.problems.append((item.name, "it has no row of labels"))
         elif not config.any_row and any(len(labels) > 1 for labels in found[item]):
             findings.problems.append((item.name, "its rows disagree. If each is a finding, add any_row=true"))
         item.labels = [
-            overall(labels or [_blank(config)]) for labels in found.get(item, [set()] * len(config.questions))
+            overall(labels or [blank]) for labels in found.get(item, [set()] * len(config.questions))
         ]
     settle(items, config.questions, findings)
 
@@ -64,7 +65,7 @@ def from_classes(items: list[Item], config: PackConfig, findings: Findings) -> N
         raise UserError(
             f"questions= names no columns, so leave out positive=. The classes are: {short_list(cells, 20)}."
         )
-    others = {BLANK: _blank(config)} | dict.fromkeys(
+    others = {BLANK: NAMED_LABELS[config.blank or "unlabelled"]} | dict.fromkeys(
         (*UNLABELLED_FOLDERS, *map(label_key, config.ignore)), Label.IGNORE
     )
     others |= dict.fromkeys(map(label_key, config.ambiguous), Label.AMBIGUOUS)
@@ -91,7 +92,3 @@ def settle(items: list[Item], questions: Sequence[str], findings: Findings) -> N
         item.category = next((questions[at] for at in rarest_first if item.labels[at] == Label.P), None)
     listed = (f"{name} {count:,}" for name, count in zip(questions, counts, strict=True))
     findings.note(f"Cases of P: {', '.join(listed)}.")
-
-
-def _blank(config: PackConfig) -> Label:
-    return {name: label for label, name in LABEL_NAMES.items()}[config.blank or "unlabelled"]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -23,14 +23,12 @@ class Scorer:
 
     def __call__(self, batch: Batch, with_traits: bool = True) -> Outputs:
         """`batch` has been scaled."""
-        return Outputs(*(tensor.float() for tensor in self.model(self.pieces(batch)[0], with_traits)))
+        return Outputs(*(tensor.float() for tensor in self.model(next(self.pieces(batch)), with_traits)))
 
-    def pieces(self, batch: Batch) -> list[Batch]:
-        """What the operator itself is given."""
-        return [
-            self._inputs.normalised(self._inputs.encoded(part, at), self.model.dtype)
-            for at, part in enumerate(self._cut(batch))
-        ]
+    def pieces(self, batch: Batch) -> Iterator[Batch]:
+        """What the operator itself is given. A scan's tiles would not all fit in memory."""
+        for at, part in enumerate(self._cut(batch)):
+            yield self._inputs.normalised(self._inputs.encoded(part, at), self.model.dtype)
 
     def _cut(self, batch: Batch) -> list[Batch]:
         return [batch]
