@@ -2,95 +2,67 @@
 
 usage: python -m benchmarks.commands SOURCES OUT [images] [rows]
 
-The images are crops of the chest X-rays, packed at 32 px. A row has 20 numbers, a category and a text.
+The images are chest X-rays. A row has 20 numbers, a category and a text. All settings are the defaults,
+except that `pretrain` and the two trials of `study` take ten steps. `explain=true` gets a fiftieth of
+the cases.
 """
 
-import contextlib
 import csv
-import io
-import subprocess
 import sys
-import time
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import psutil
-from PIL import Image
 
-from benchmarks.runs import PLAIN, row, saved, table
+from benchmarks.runs import row, saved, table, watched
 from pnpscale.decode.files import list_images
 
-USUAL = {"images": 3_000, "rows": 10_000}
+USUAL = {"images": 300, "rows": 1_000}
 SHORT = "train.steps=10", "sen.validations=2"
-SEARCH = "study=search", "study.trials=2", "study.space=[sen.k_start=1|2]"
+SEARCH = "study=search", "study.trials=2", "study.space=[sen.k_start=1|2]", "folds=1"
+FIT = "import sys, pnpscale; pnpscale.fit(*sys.argv[1:], positive='PNEUMONIA')"
+PREDICT = "import sys, pnpscale; pnpscale.load(sys.argv[1]).predict(sys.argv[2]).to_frame()"
 
 
-def write_source(path: Path, originals: list[Image.Image], count: int) -> None:
-    random = np.random.default_rng(0)
-    with zipfile.ZipFile(path, "w") as archive:
-        for number in range(count):
-            original = originals[random.integers(len(originals))]
-            left, top, right, bottom = random.uniform(0, 0.25, 4) * np.tile(original.size, 2)
-            box = (left, top, original.width - right, original.height - bottom)
-            original.resize((128, 128), Image.Resampling.BILINEAR, box).save(
-                file := io.BytesIO(), "JPEG", quality=90
-            )
-            archive.writestr(f"{'ab'[number % 2]}/{number}.jpg", file.getvalue())
-
-
-def source(sources: Path, folder: Path, kind: str, count: int) -> tuple[Path, list[str]]:
-    """A file, and the keys that pack it."""
+def write_source(sources: Path, folder: Path, kind: str, count: int) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / ("source.zip" if kind == "images" else "source.csv")
-    if kind == "images" and not path.exists():
-        write_source(
-            path,
-            [Image.open(io.BytesIO(file.read())) for file in list_images(f"{sources}/pneumonia.zip")],
-            count,
-        )
-    elif not path.exists():
-        random = np.random.default_rng(0)
-        texts = pd.read_csv(sources / "sms_spam.tsv", sep="\t", quoting=csv.QUOTE_NONE, keep_default_na=False)
-        rows = pd.DataFrame(random.normal(size=(count, 20)).round(3)).add_prefix("x")
-        rows["site"] = random.choice(list("cdefgh"), count)
-        rows["message"] = (
-            random.choice(texts["message"], count) + " " + random.choice(texts["message"], count)
-        )
-        rows.assign(label=np.where(rows["x0"] > 0, "a", "b")).to_csv(path, index=False)
-    return path, ["positive=a", *(["size=32"] if kind == "images" else [])]
-
-
-def measure(name: str, *arguments: str) -> dict[str, float]:
-    """Memory is that of all the command's processes, with shared pages counted once."""
-    began, peak = time.monotonic(), 0
-    process = psutil.Popen([sys.executable, "-m", f"pnpscale.{name}", *arguments], stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            tree = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(each.memory_full_info().pss for each in tree))
-            process.wait(0.25 * len(tree))
-    if process.returncode:
-        sys.exit(f"{name} failed")
-    return {"seconds": time.monotonic() - began, "GiB": peak / 2**30}
+    random = np.random.default_rng(0)
+    if kind == "images":
+        files = list_images(f"{sources}/pneumonia.zip")
+        with zipfile.ZipFile(path := folder / f"{count}.zip", "w") as archive:
+            for file in (files[at] for at in random.choice(len(files), count, replace=False)):
+                archive.writestr("/".join(Path(file.name).parts[-2:]), file.read())
+        return path
+    texts = pd.read_csv(sources / "sms_spam.tsv", sep="\t", quoting=csv.QUOTE_NONE, keep_default_na=False)
+    rows = pd.DataFrame(random.normal(size=(count, 20)).round(3)).add_prefix("x")
+    rows["site"] = random.choice(list("cdefgh"), count)
+    rows["message"] = random.choice(texts["message"], count)
+    rows["label"] = np.where(rows["x0"] + rows["x1"] > random.normal(size=count), "PNEUMONIA", "NORMAL")
+    rows.to_csv(path := folder / f"{count}.csv", index=False)
+    return path
 
 
 def timed(sources: Path, folder: Path, kind: str, count: int) -> dict[str, dict[str, float]]:
-    path, keys = source(sources, folder, kind, count)
+    path, few = (write_source(sources, folder, kind, own) for own in (count, count // 50))
     data, model = f"data.path={folder}/data", f"model={folder}/train"
     commands = {
-        "pack": [f"source={path}", f"out={folder}/data", *keys],
-        "train": [data, f"run.dir={folder}/train", *SHORT, *PLAIN],
-        "pretrain": [data, f"run.dir={folder}/pretrain", *SHORT],
+        "pack": [f"source={path}", f"out={folder}/data", "positive=PNEUMONIA"],
+        "train": [data, f"run.dir={folder}/train"],
         "evaluate": [model, data, f"out={folder}/evaluation"],
-        "calibrate": [model, data, f"out={folder}/calibrated"],
+        "calibrate": [model, data, f"out={folder}/calibrated", "band.epsilon=0.2"],
         "predict": [model, f"source={path}", f"out={folder}/predictions"],
+        "predict explain=true": [model, f"source={few}", f"out={folder}/maps"],
         "export": [model, f"out={folder}/model.onnx"],
-        "study": [data, f"run.dir={folder}/study", *SEARCH, *SHORT, *PLAIN],
+        "pretrain": [data, f"run.dir={folder}/pretrain", *SHORT],
+        "study": [data, f"run.dir={folder}/study", *SEARCH, *SHORT],
+        "train --help": [],
     }
-    cells = {name: saved(folder / f"{name}.json", measure, name, *keys) for name, keys in commands.items()}
-    return cells | {"--help": saved(folder / "help.json", measure, "train", "--help")}
+    programs = {name: ["-m", *f"pnpscale.{name}".split(), *keys] for name, keys in commands.items()} | {
+        "fit, in Python": ["-c", FIT, str(path), f"{folder}/fit"],
+        "load and predict, in Python": ["-c", PREDICT, f"{folder}/train", str(path)],
+    }
+    return {name: saved(folder / f"{name}.json", watched, *line) for name, line in programs.items()}
 
 
 def main(sources: Path, out: Path, kinds: list[str]) -> None:

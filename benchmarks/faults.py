@@ -1,6 +1,6 @@
 """Kill workers, drivers and nodes at random moments, and compare each run with an undisturbed one.
 
-usage: tests/isolated python -m benchmarks.faults OUT
+usage: tests/isolated python -m benchmarks.faults SOURCES OUT
 """
 
 import contextlib
@@ -174,4 +174,4 @@ def main(out: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).absolute())
+    main(Path(sys.argv[2]).absolute() / "faults")

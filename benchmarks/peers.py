@@ -88,7 +88,9 @@ def unet(data: str, seed: str, rate: str, seconds: str) -> dict[str, float]:
     view = partial(inputs.augmented, job.config.augment, len(reader))
     order = {"seed": int(seed), "slots": slice(None), "device": torch.device("cpu")}
     augmented, began = partial(job.task.training_batch, view, job.architecture), time.process_time()
-    for batch in training_batches(reader, range(10**9), augmented, batch_size=min(job.batch_size, 8), **order):
+    for batch in training_batches(
+        reader, range(10**9), augmented, batch_size=min(job.batch_size, 8), **order
+    ):
         if (done := (time.process_time() - began) / float(seconds)) >= 1:
             break
         adam.param_groups[0]["lr"] = float(rate) * min(done / 0.05 + 0.01, 1, (1 - done) / 0.5)

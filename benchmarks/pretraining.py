@@ -1,6 +1,6 @@
 """Pneumonia from scratch and after each self-supervised objective, with 2%, 10% and all of the labels.
 
-usage: python -m benchmarks.pretraining SOURCES OUT SIDE PRETRAINING_STEPS STEPS_WITH_ALL_LABELS
+usage: python -m benchmarks.pretraining SOURCES OUT [SIDE PRETRAINING_STEPS STEPS_WITH_ALL_LABELS]
 """
 
 import sys
@@ -73,4 +73,4 @@ def main(sources: Path, out: Path, side: int, steps: int, all_steps: int) -> Non
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:3]), *map(int, sys.argv[3:]))
+    main(*map(Path, sys.argv[1:3]), *map(int, sys.argv[3:] or (32, 600, 707)))

@@ -6,25 +6,14 @@ The first seed's run is timed. The others reuse its frozen backbone's work, and 
 """
 
 import json
-import subprocess
 import sys
-import time
 from pathlib import Path
 from statistics import mean
-from typing import Any
 
-from benchmarks.runs import SEEDS, SETS, SideBySide, packed, row, saved, table, whole_command
+from benchmarks.runs import SEEDS, SETS, SideBySide, packed, peer, row, table, whole_command
 from pnpscale.system.cores import usable_cores
 
 SIDES, RATES, TRIAL_SECONDS = (126, 224), (3e-4, 1e-3), 100  # of the probe, and of the U-Net
-
-
-def peer(out: Path, *arguments: object) -> dict[str, Any]:
-    def measure() -> dict[str, Any]:
-        began, command = time.monotonic(), [sys.executable, "-m", "benchmarks.peers", *map(str, arguments)]
-        return json.loads(subprocess.check_output(command)) | {"seconds": time.monotonic() - began}
-
-    return saved(out / "peers" / ("-".join(Path(str(each)).name for each in arguments) + ".json"), measure)
 
 
 def compare(sources: Path, out: Path, name: str) -> None:

@@ -15,6 +15,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 import pnpscale
 from pnpscale.config.cli import parse
 from pnpscale.config.pretrain import PretrainConfig
@@ -59,6 +61,30 @@ def saved(path: Path, measure: Callable[..., dict[str, Any]], *arguments: Any) -
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(measure(*arguments)))
     return json.loads(path.read_text())
+
+
+def watched(*arguments: str) -> dict[str, float]:
+    """Of a Python program. Memory is the peak over all of its processes, with shared pages counted once."""
+    began, peak = time.monotonic(), 0
+    process = psutil.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            tree = [process, *process.children(recursive=True)]
+            peak = max(peak, sum(each.memory_full_info().pss for each in tree))
+            process.wait(0.25 * len(tree))
+    if process.returncode:
+        sys.exit(f"error: {' '.join(arguments)} failed.")
+    return {"seconds": time.monotonic() - began, "GiB": peak / 2**30}
+
+
+def peer(out: Path, *arguments: object) -> dict[str, Any]:
+    """A run of `benchmarks.peers`."""
+
+    def measure() -> dict[str, Any]:
+        began, line = time.monotonic(), [sys.executable, "-m", "benchmarks.peers", *map(str, arguments)]
+        return json.loads(subprocess.check_output(line)) | {"seconds": time.monotonic() - began}
+
+    return saved(out / "peers" / ("-".join(Path(str(each)).name for each in arguments) + ".json"), measure)
 
 
 def whole_command(data: Path, folder: Path, *arguments: str) -> dict[str, Any]:

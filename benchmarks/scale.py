@@ -1,6 +1,6 @@
 """`pack` and `predict` on two Ray nodes of one core each, and how fast one rank streams from S3.
 
-usage: tests/isolated python -m benchmarks.scale SOURCES OUT [growth] [streaming]
+usage: tests/isolated python -m benchmarks.scale SOURCES OUT [growth] [streaming] [traffic]
 
 `streaming` needs SeaweedFS's `weed` on the path, since moto is itself too slow.
 """
@@ -12,14 +12,16 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from PIL import Image
 
-from benchmarks.runs import PLAIN, command, row, saved, table
+from benchmarks.runs import PLAIN, command, job_for, on_ranks, row, saved, table
 from pnpscale.data.dataset import Dataset
 from pnpscale.data.order import training_samples
 from pnpscale.system.storage import locate
@@ -129,6 +131,27 @@ def streaming(sources: Path, out: Path) -> None:
             )
 
 
+def traffic(*_: Path) -> None:
+    """All that crosses the loopback interface, so the isolation matters."""
+    table("ZeRO stage", "Bytes that each of two ranks sends, per parameter and step")
+    with tempfile.TemporaryDirectory() as folder:
+        keys = "sen=fixed", "train.batch_size=2", "workers=2", "device=cpu", "precision=bf16", "zero.stage=2"
+        row(2, max(on_ranks(2, _bytes_sent, job_for(f"run.dir={folder}", *keys))))
+
+
+def _bytes_sent(job: Any, steps: int = 10) -> float:
+    from torch import distributed
+
+    from pnpscale.engine.trainer import Trainer
+
+    run, counts = Trainer(job), []
+    for step in (2, 2 + steps):
+        run.take_steps(step)
+        distributed.barrier()
+        counts.append(psutil.net_io_counters(pernic=True)["lo"].bytes_sent)
+    return (counts[1] - counts[0]) / steps / 2 / job.architecture.parameters
+
+
 def write_photographs(sources: Path, folder: Path, count: int = 12_000) -> dict[str, Any]:
     """Four fundus photographs in each, so that no detail is enlarged."""
     from pnpscale.decode.files import list_images
@@ -144,5 +167,6 @@ def write_photographs(sources: Path, folder: Path, count: int = 12_000) -> dict[
 
 
 if __name__ == "__main__":
-    for part in sys.argv[3:] or ("growth", "streaming"):
-        {"growth": growth, "streaming": streaming}[part](Path(sys.argv[1]), Path(sys.argv[2]) / "scale")
+    parts = {part.__name__: part for part in (growth, streaming, traffic)}
+    for name in sys.argv[3:] or parts:
+        parts[name](Path(sys.argv[1]), Path(sys.argv[2]) / "scale")

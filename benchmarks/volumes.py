@@ -5,21 +5,21 @@ usage: python -m benchmarks.volumes SOURCES OUT [hippocampus] [vessels] [finding
 Each is one seed's whole commands.
 """
 
-import contextlib
-import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
 import numpy as np
-import psutil
 
-from benchmarks.runs import command, row, saved, table, whole_command
+from benchmarks.runs import command, peer, row, saved, table, watched, whole_command
 from pnpscale.decode.volumes import write_mask
+from pnpscale.system.cores import usable_cores
 
 FINDINGS, LARGE, SCANS = ("DR", "MH", "TSLN", "ODC"), (300, 512, 512), 3
+RATES, TRIAL_SECONDS = (1e-3, 3e-3, 1e-2), 90  # of MONAI's UNet
 
 
 def trained(source: Path, folder: Path, *keys: str) -> dict[str, Any]:
@@ -35,6 +35,10 @@ def trained(source: Path, folder: Path, *keys: str) -> dict[str, Any]:
 def hippocampus(sources: Path, out: Path) -> None:
     run = trained(sources / "hippocampus.zip", out / "hippocampus", "task=segment", "questions=[1,2]")
     row("Hippocampus", run["test"]["dice"], run["seconds"])
+    unet = partial(peer, out, "unet", out / "hippocampus/data", 0)
+    rate = max(RATES, key=lambda rate: unet(rate, TRIAL_SECONDS)["val"])
+    theirs = unet(rate, round(2 * usable_cores() * run["seconds"]))
+    row("MONAI's UNet, given twice the time", theirs["test"], theirs["seconds"])
 
 
 def vessels(sources: Path, out: Path) -> None:
@@ -73,23 +77,8 @@ def large(_: Path, out: Path) -> None:
         ),
         ("predict", f"model={run}", f"source={source}/imagesTr/ct0.nii.gz", f"out={out}/large/masks"),
     ):
-        own = saved(out / f"large/{name}.json", watched, name, keys)
-        row(f"GiB of {name}, for a CT of 512×512×300", own["peak"] / 2**30, own["seconds"])
-
-
-def watched(name: str, keys: list[str]) -> dict[str, Any]:
-    """The peak memory of all of a command's processes together."""
-    began, peak = time.monotonic(), 0
-    process = psutil.Popen([sys.executable, "-m", f"pnpscale.{name}", *keys], stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            peak = max(
-                peak, sum(own.memory_info().rss for own in (process, *process.children(recursive=True)))
-            )
-        time.sleep(0.1)
-    if process.returncode:
-        sys.exit(f"error: {name} failed.")
-    return {"peak": peak, "seconds": time.monotonic() - began}
+        own = saved(out / f"large/{name}.json", watched, "-m", f"pnpscale.{name}", *keys)
+        row(f"GiB of {name}, for a CT of 512×512×300", own["GiB"], own["seconds"])
 
 
 if __name__ == "__main__":
