@@ -196,9 +196,8 @@ class HeldOut:
             with torch.no_grad():
                 logits, maps = scorer(batch).logits[:, question], []
                 if images.has_maps and not self.task.pixels:
-                    plain = {
-                        name: batch[name] for name in batch if name != "cases"
-                    }  # which the cache would answer
+                    # With their numbers, the cache would answer for the altered copies.
+                    plain = {name: batch[name] for name in batch if name != "cases"}
                     falls = falls_of(lambda copies: scorer(copies, False).logits, plain, self._batch_size)
                     maps = images.explained(falls, plain, REPORT_WINDOWS)
             for number in samples[places].tolist():
