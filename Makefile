@@ -5,7 +5,7 @@ ISOLATED ?= $(shell tests/isolated true 2>/dev/null && echo tests/isolated)
 # The folder of public sets: data/ here, or in a folder beside this one.
 SOURCES ?= $(dir $(firstword $(wildcard data/pneumonia.zip ../*/data/pneumonia.zip)))
 
-.PHONY: install train test test-fast lint constraints gpu-kit
+.PHONY: install train test test-fast manual lint constraints gpu-kit
 
 install: .venv/installed
 
@@ -27,6 +27,10 @@ test: install
 
 test-fast: install
 	$(ISOLATED) $(BIN)/python -m pytest -m 'not slow' $(ARGS)
+
+# Types the manual's commands in a temporary folder. That takes about a quarter of an hour.
+manual: install
+	$(ISOLATED) $(BIN)/python -m tests.manual
 
 lint: install
 	$(BIN)/ruff check .

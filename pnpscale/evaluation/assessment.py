@@ -20,6 +20,7 @@ from pnpscale.system import ranks
 from pnpscale.tasks.scores import Judged
 
 EXAMPLES = 8  # of each kind
+MAPPED_ERRORS = 4  # since a map takes 17 passes
 MODALITY_CASES = 1024
 
 
@@ -100,9 +101,10 @@ def _examples(cases: HeldOut, judged: Judged, model: Operator) -> dict[str, list
     chosen["typical"] = [
         int(part[len(part) // 2]) for part in np.array_split(by_error, EXAMPLES) if len(part)
     ]
-    shown = cases.inspect(
-        model, np.unique(np.array([each for kind in chosen.values() for each in kind], int))
-    )
+    mapped = {*chosen["errors"][:MAPPED_ERRORS], *chosen["typical"]}
+    others = {number for kind in chosen.values() for number in kind} - mapped
+    shown = cases.inspect(model, np.array(sorted(mapped), int), with_maps=True)
+    shown |= cases.inspect(model, np.array(sorted(others), int), with_maps=False)
     if ranks.rank():  # only the first writes the report, and the names are slow to read
         return {}
     sources = cases.sources()

@@ -188,14 +188,16 @@ class HeldOut:
 
         return measure_utilities(model, batches(), lambda_bg, Supervised(type(self.task).losses).loss)
 
-    def inspect(self, model: Operator, samples: np.ndarray) -> dict[int, dict[str, np.ndarray]]:
+    def inspect(
+        self, model: Operator, samples: np.ndarray, with_maps: bool
+    ) -> dict[int, dict[str, np.ndarray]]:
         """A few cases by their numbers: their part of a `Batch`, and their probabilities."""
         own, scorer, question = {}, self.task.scorer(model, self.inputs), self._question or 0
         for places, batch in self._batches(model, samples, most=1):
             labels, images = self._asked(batch.pop("labels")), self.inputs[0]
             with torch.no_grad():
                 logits, maps = scorer(batch).logits[:, question], []
-                if images.has_maps and not self.task.pixels:
+                if with_maps and images.has_maps and not self.task.pixels:
                     # With their numbers, the cache would answer for the altered copies.
                     plain = {name: batch[name] for name in batch if name != "cases"}
                     falls = falls_of(lambda copies: scorer(copies, False).logits, plain, self._batch_size)

@@ -183,5 +183,5 @@ def _check_questions(items: list[Item], config: PackConfig, findings: Findings) 
     if rare := [name for at, name in questions if units(at, "train", "calibration") < needed]:
         findings.warn(
             f"Too rare for the band: {short_list(rare, 20)}. {config.epsilon:.1%} errors take {needed} "
-            "independent cases of each class. The other questions are certified all the same."
+            "independent cases of each class. That holds back no other question."
         )

@@ -14,7 +14,10 @@ from pnpscale.system.errors import UserError
 from pnpscale.system.journal import FLUSH_SECONDS, Follower
 from pnpscale.system.storage import reporting_outages
 
-PLAIN_LINES = 10  # in a whole run, where the output is not a terminal
+PLAIN_LINES, PLAIN_SECONDS = (
+    10,
+    60,
+)  # where the output is no terminal: lines in a run, and the most between two
 
 
 class Display:
@@ -34,10 +37,10 @@ class Display:
         runs = job.folds or [job]
         self._task = self._bar.add_task("starting workers", total=job.steps * len(runs))
         self._metrics = [Follower(run.folder / "metrics.jsonl") for run in runs]
-        self._edits, self._steps = Follower(job.folder / "edits.jsonl"), [0] * len(runs)
+        self._edits, self._steps = Follower(runs[0].folder / "edits.jsonl"), [0] * len(runs)
         self._latest: dict[str, Any] = {}
         self._lines = self._edited_at = 0
-        self._polled = 0.0
+        self._polled, self._printed = 0.0, time.monotonic()
         self.furthest = 0  # the most steps seen, over all folds
 
     def __enter__(self) -> Self:
@@ -93,11 +96,11 @@ class Display:
             )
             text = "  ".join(f"{name.replace('_', ' ')} {self._latest[name]:.3f}" for name in shown)
             self._bar.update(self._task, completed=step, description=text)
-            if (
-                self._bar.disable
-                and (lines := step * PLAIN_LINES // (self._job.steps * len(self._steps))) > self._lines
+            lines = step * PLAIN_LINES // (self._job.steps * len(self._steps))
+            if self._bar.disable and (
+                lines > self._lines or time.monotonic() - self._printed > PLAIN_SECONDS
             ):
-                self._lines = lines
+                self._lines, self._printed = lines, time.monotonic()
                 self._console.print(f"step {step:>6}  {text}")
 
     def _show_edits(self) -> None:
