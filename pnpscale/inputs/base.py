@@ -93,6 +93,9 @@ class Input(Decoder):
     ) -> None:
         """Build its `module`, if it has one."""
 
+    def keep_encoded(self) -> None:
+        """From now on, cases of one pack that come a second time need not pass its `module`."""
+
     def encoded(self, batch: Batch, piece: int) -> Batch:
         """With what its `module` makes of one of the pieces of a scaled batch."""
         return batch

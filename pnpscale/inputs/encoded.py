@@ -1,6 +1,7 @@
 """Images through a frozen encoder. Each has a few fixed views, so that its work on them can be kept."""
 
 import dataclasses
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +22,7 @@ from pnpscale.model.encoder import Encoder, EncoderPlan
 RATE, LENGTH = 1e-3, 500  # for one answer per image
 EXACT = -1000  # views from here down are in fp32
 AT_ONCE = 8  # images, since a CPU is fastest within its cache
+KEPT_BYTES = 2**30
 CHANGED_CASES = 32  # since a changed image cannot come from the cache
 
 
@@ -47,6 +49,10 @@ class EncodedImages(Images):
         self.module = Encoder(self.plan, weights).to(device)
         self._fast = self.module if dtype == torch.float32 else Encoder(self.plan, weights).to(device, dtype)
         self._cache, self._first_test = cache, first_test
+
+    def keep_encoded(self) -> None:
+        if not (self.plan.dense or self.module.statistics.is_cuda):
+            self._cache = RecordCache(uuid.uuid4().hex, most_bytes=KEPT_BYTES)
 
     def tokenizer(self, config: TrainConfig, backbone: str | None) -> "FeatureTokenizer":
         images, (_, width) = super().tokenizer(config, None), self.plan.outputs
