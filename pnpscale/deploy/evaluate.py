@@ -124,7 +124,6 @@ def _tried(
             models[location], SavedModel.at(location, workers.device), data, workers, everything
         )
     else:
-        bundle.inputs[0].keep_encoded()  # for the report
         sums = [own.judging_sums(bundle.model, safeguards, lesions=True) for own, safeguards in pairs]
     judged = [own.judged(each, safeguards) for (own, safeguards), each in zip(pairs, sums, strict=True)]
     for each in judged:

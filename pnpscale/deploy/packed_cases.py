@@ -35,6 +35,7 @@ def unseen_cases(
         raise UserError(f"{dataset.root} has no P or not-P cases in split={','.join(config.split)}.")
     check_shards(dataset)
     _check_meaning(bundle, dataset)
+    inputs[0].keep_encoded()  # both commands make several passes
     met = {split: known_among(dataset, split, [*bundle.known, *also], uses, keys_of) for split in splits}
     readers = {split: Subset(task.reader(dataset, split, inputs), left_out=met[split]) for split in splits}
     cases, counts = (
