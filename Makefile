@@ -28,7 +28,7 @@ test: install
 test-fast: install
 	$(ISOLATED) $(BIN)/python -m pytest -m 'not slow' $(ARGS)
 
-# Types the manual's commands in a temporary folder. That takes about a quarter of an hour.
+# Types the manual's commands in a temporary folder. That takes about half an hour.
 manual: install
 	$(ISOLATED) $(BIN)/python -m tests.manual
 

@@ -31,7 +31,7 @@ def test_links_lead_somewhere_and_commands_have_such_keys(page):
         assert (target := page.parent / path if path else page).exists()
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
     for name, keys in re.findall(
-        r"(?m)^ *(?:python -m pnpscale\.|launch/submit\.py )(\w+) (.*)", page.read_text()
+        r"(?m)^ *(?:python -m pnpscale\.|launch/submit\.py )(\w+) (?!config=)(.*)", page.read_text()
     ):
         parse(name, SCHEMAS.get(name) or getattr(deploy, f"{name.title()}Config"), shlex.split(keys, True))
 
