@@ -14,7 +14,7 @@ from pnpscale.data.batches import Batch
 
 Falls = Callable[[Iterator[Batch]], Tensor]  # from altered copies of one case, to copies × questions
 FLAT = 2  # a window hides fully the half that lies nearest to its middle
-BLUR = 6  # cells along a side, whose means stand in for what is hidden
+NEARNESS = -4  # the power of their distance by which cells stand in for a hidden one
 
 
 def evidence_map(falls: Falls, case: Batch, windows: int) -> Tensor:
@@ -22,9 +22,10 @@ def evidence_map(falls: Falls, case: Batch, windows: int) -> Tensor:
     image = case["images"].movedim(-1, 1)
     shape = image.shape[2:]
     windows, mode = (windows, "bilinear") if len(shape) == 2 else (min(windows, 4), "trilinear")
-    blurred = functional.interpolate(
-        functional.interpolate(image, [BLUR] * len(shape), mode="area"), shape, mode=mode
-    )
+    grid = [windows + 1] * len(shape)  # a window covers two cells along each axis
+    means = functional.interpolate(image, grid, mode="area").flatten(2)
+    places = torch.cartesian_prod(*(torch.arange(side * 1.0, device=image.device) for side in grid))
+    nearness = torch.cdist(places, places).clamp_min(0.1) ** NEARNESS
     # Its edges are soft, since a sharp one would be evidence itself.
     middles = [(torch.arange(side, device=image.device) + 0.5) / side * (windows + 1) - 1 for side in shape]
     profiles = [
@@ -34,7 +35,12 @@ def evidence_map(falls: Falls, case: Batch, windows: int) -> Tensor:
 
     def hidden(along: tuple[Tensor, ...]) -> Batch:
         share = torch.stack(torch.meshgrid(*along, indexing="ij")).prod(0)
-        return case | {"images": image.lerp(blurred, share).movedim(1, -1)}
+        # It is filled from around it, since a blur of its own pixels would keep a large mark.
+        weights = nearness * (functional.interpolate(share[None, None], grid, mode="area").flatten() < 0.3)
+        filled = (means @ (weights.T / weights.sum(1))).unflatten(2, grid)
+        return case | {
+            "images": image.lerp(functional.interpolate(filled, shape, mode=mode), share).movedim(1, -1)
+        }
 
     each = falls(map(hidden, itertools.product(*profiles))).T.unflatten(1, [windows] * len(shape))
     pool = functional.avg_pool2d if len(shape) == 2 else functional.avg_pool3d
