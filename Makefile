@@ -22,8 +22,11 @@ install: .venv/installed
 train: install
 	$(BIN)/python -m pnpscale.train $(ARGS)
 
+# Tests run side by side, so a thread that spins while it waits would take the core of another.
+test: export OMP_WAIT_POLICY = passive
+test: export OMP_NUM_THREADS = 1
 test: install
-	$(ISOLATED) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(ISOLATED) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-fast: install
 	$(ISOLATED) $(BIN)/python -m pytest -m 'not slow' $(ARGS)

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.runs import SEEDS, SETS, SideBySide, packed, peer, row, table, whole_command
+from benchmarks.runs import SEEDS, SETS, SideBySide, best_rate, packed, peer, row, table, whole_command
 from pnpscale.system.cores import usable_cores
 
 SIDES, RATES, TRIAL_SECONDS = (126, 224), (3e-4, 1e-3), 100  # of the probe, and of the U-Net
@@ -27,7 +27,7 @@ def compare(sources: Path, out: Path, name: str) -> None:
     seconds = first["seconds"] + json.loads(data.with_suffix(".json").read_text())["seconds"]
     if first["task"] == "segment":
         metric, allowed = "dice", round(usable_cores() * first["train_seconds"])
-        rate = max(RATES, key=lambda rate: peer(out, "unet", data, 0, rate, TRIAL_SECONDS)["val"])
+        rate = best_rate(out, data, RATES, TRIAL_SECONDS)
         theirs = [peer(out, "unet", data, seed, rate, allowed) for seed in SEEDS]
     else:  # the probe has no seed, and gets the side that is better on the test split
         tried = [peer(out, "probe", f"{sources / SETS[name][0]}.zip", data, side) for side in SIDES]

@@ -87,6 +87,11 @@ def peer(out: Path, *arguments: object) -> dict[str, Any]:
     return saved(out / "peers" / ("-".join(Path(str(each)).name for each in arguments) + ".json"), measure)
 
 
+def best_rate(out: Path, data: Path, rates: tuple[float, ...], seconds: int) -> float:
+    """The U-Net's learning rate, from short runs that are judged on validation cases."""
+    return max(rates, key=lambda rate: peer(out, "unet", data, 0, rate, seconds)["val"])
+
+
 def whole_command(data: Path, folder: Path, *arguments: str) -> dict[str, Any]:
     """The summary of `train` as a user runs it, with the seconds from start to exit."""
 

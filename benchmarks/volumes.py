@@ -7,14 +7,13 @@ Each is one seed's whole commands.
 
 import sys
 import time
-from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
 import numpy as np
 
-from benchmarks.runs import command, peer, row, saved, table, watched, whole_command
+from benchmarks.runs import best_rate, command, peer, row, saved, table, watched, whole_command
 from pnpscale.decode.volumes import write_mask
 from pnpscale.system.cores import usable_cores
 
@@ -35,9 +34,8 @@ def trained(source: Path, folder: Path, *keys: str) -> dict[str, Any]:
 def hippocampus(sources: Path, out: Path) -> None:
     run = trained(sources / "hippocampus.zip", out / "hippocampus", "task=segment", "questions=[1,2]")
     row("Hippocampus", run["test"]["dice"], run["seconds"])
-    unet = partial(peer, out, "unet", out / "hippocampus/data", 0)
-    rate = max(RATES, key=lambda rate: unet(rate, TRIAL_SECONDS)["val"])
-    theirs = unet(rate, round(2 * usable_cores() * run["seconds"]))
+    data, allowed = out / "hippocampus/data", round(2 * usable_cores() * run["seconds"])
+    theirs = peer(out, "unet", data, 0, best_rate(out, data, RATES, TRIAL_SECONDS), allowed)
     row("MONAI's UNet, given twice the time", theirs["test"], theirs["seconds"])
 
 

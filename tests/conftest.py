@@ -15,6 +15,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=os.devnull)
 
 
+def pytest_collection_modifyitems(items):
+    """The files that start clusters take longest, so they go first and no core idles at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "cluster" and item.path.name != "test_manual.py")
+
+
 @pytest.fixture(scope="session")
 def phantoms(tmp_path_factory):
     # Odd counts, so that no split divides evenly into ranks or batches.

@@ -30,5 +30,16 @@ def expanded(content: memoryview) -> memoryview:
         return content
     from compression import zstd
 
-    rows = np.load(io.BytesIO(zstd.decompress(content)), allow_pickle=False)
-    return memoryview(npy_bytes(np.add.accumulate(rows, dtype=np.uint8)))
+    file = io.BytesIO(npy := zstd.decompress(content))
+    np.lib.format.read_magic(file)
+    shape, whole = np.lib.format.read_array_header_1_0(file)[0], bytearray(npy)
+    _add_up(np.frombuffer(whole, np.uint8, offset=file.tell()).reshape(shape[0], -1))
+    return memoryview(whole)
+
+
+def _add_up(rows: np.ndarray) -> None:
+    """A running sum in place, by pairs. numpy's own adds one byte at a time, and takes four times as long."""
+    if len(rows) > 1:
+        rows[1::2] += rows[:-1:2]
+        _add_up(rows[1::2])
+        rows[2::2] += rows[1:-1:2]

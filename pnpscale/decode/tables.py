@@ -185,12 +185,15 @@ def _spreadsheet(file: SourceFile, is_expected: Callable[[str], object]) -> list
     sheets = {}
     try:
         book = load_workbook(io.BytesIO(_content(file)))
-        for sheet in map(book.get_sheet_by_name, book.sheet_names):
+        merges = not file.name.lower().endswith(".ods")  # where calamine cannot tell them
+        for sheet in (book.get_sheet_by_name(name, load_merged_cells=merges) for name in book.sheet_names):
             _check_size(file.name, sheet.height * sheet.width)
-            rows = (
+            rows = [
                 [_as_text(cell).removesuffix(".0" * isinstance(cell, float)) for cell in row]
                 for row in sheet.to_python()
-            )
+            ]
+            if merges and sheet.start:
+                _fill_down(rows, sheet.merged_cell_ranges, *sheet.start)
             sheets[sheet.name] = list(filter(any, rows))
     except CalamineError as error:
         raise UserError(f"{file.name} cannot be read as a spreadsheet: {error}") from None
@@ -200,6 +203,16 @@ def _spreadsheet(file: SourceFile, is_expected: Callable[[str], object]) -> list
             f"The sheets {short_list(best)} of {file.name} could each be meant. Save one by itself."
         )
     return sheets[best[0]] if best else []
+
+
+def _fill_down(
+    rows: list[list[str]], merged: list[tuple[tuple[int, int], tuple[int, int]]], top: int, left: int
+) -> None:
+    """A cell that spans several rows, such as a patient's id, is stored in the first alone."""
+    for (first, column), (last, _) in merged:
+        if first >= top and 0 <= column - left < len(rows[0]):
+            for row in filter(any, rows[first - top + 1 : last - top + 1]):
+                row[column - left] = rows[first - top][column - left]
 
 
 def _delimited(file: SourceFile, separator: str, quoted: bool) -> Rows:

@@ -116,7 +116,6 @@ def _examples(cases: HeldOut, judged: Judged, model: Operator) -> dict[str, list
             "caption": caption + ", unfamiliar" * int(judged.unfamiliar[number]),
             "picture": "",
             "text": "",
-            "map": "",
         }
         return own | {
             key: value for each in cases.inputs for key, value in each.shown(shown[number] | marks).items()

@@ -4,8 +4,8 @@ Two images are near duplicates when their high-passed thumbnails correlate above
 cut the set into small leaves, several times over, and only images that share a leaf are compared.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 
@@ -50,10 +50,11 @@ def report_duplicates(items: list[Item], findings: Findings) -> None:
 
 
 def duplicate_sets(items: list[Item]) -> list[list[Item]]:
-    sets = defaultdict(list)
+    sets, sizes = defaultdict(list), Counter(item.duplicate_set for item in items)
     for item in items:
-        sets[item.duplicate_set].append(item)
-    return [members for members in sets.values() if len(members) > 1]
+        if sizes[item.duplicate_set] > 1:
+            sets[item.duplicate_set].append(item)
+    return list(sets.values())
 
 
 def has_conflict(members: list[Item]) -> bool:
@@ -142,7 +143,7 @@ def _in_parts(numbers: np.ndarray) -> list[np.ndarray]:
     return np.split(numbers, range(_AT_ONCE, len(numbers), _AT_ONCE))
 
 
-def numbered(keys: Sequence[Hashable]) -> np.ndarray:
+def numbered(keys: Iterable[Hashable]) -> np.ndarray:
     """0, 1, 2… in order of first appearance."""
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)

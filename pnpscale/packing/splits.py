@@ -1,7 +1,9 @@
 """Stratified splits that keep each patient and each set of duplicates on one side."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
+from operator import attrgetter
 
 import numpy as np
 
@@ -103,10 +105,8 @@ def _keep_splits(groups: list[Group], earlier: dict[Item, str]) -> tuple[list[Gr
 
 
 def _join_groups(items: list[Item]) -> None:
-    keys = list(
-        zip(*((item.duplicate_set, item.similar_set, item.patient or item) for item in items), strict=True)
-    )
-    groups = joined([numbered(key) for key in keys])
+    keys = (attrgetter("duplicate_set"), attrgetter("similar_set"), lambda item: item.patient or item)
+    groups = joined([numbered(map(key, items)) for key in keys])
     for item, group in zip(items, groups.tolist(), strict=True):
         item.group = group
 
@@ -143,8 +143,11 @@ def _calibration_fraction(strata: dict[Label, list[Group]], config: PackConfig) 
     """Thrice the least that certifies, within 5-10%; up to 25% if only that reaches the least."""
     if config.calibration_fraction is not None:
         return config.calibration_fraction
-    labels = [{item.label for item in group} for groups in strata.values() for group in groups]
-    rarest = min(sum(label in found for found in labels) for label in _certified_labels(config))
+    groups = list(itertools.chain(*strata.values()))
+    rarest = min(
+        sum(any(item.label == label for item in group) for group in groups)
+        for label in _certified_labels(config)
+    )
     least = cases_needed(config.epsilon, config.delta) / max(rarest, 1)
     return least if 0.1 < least <= 0.25 else min(max(3 * least, 0.05), 0.1)
 

@@ -14,10 +14,8 @@ from pnpscale.system.errors import UserError
 from pnpscale.system.journal import FLUSH_SECONDS, Follower
 from pnpscale.system.storage import reporting_outages
 
-PLAIN_LINES, PLAIN_SECONDS = (
-    10,
-    60,
-)  # where the output is no terminal: lines in a run, and the most between two
+# Where the output is no terminal: the lines in a run, and the most seconds between two.
+PLAIN_LINES, PLAIN_SECONDS = 10, 60
 
 
 class Display:

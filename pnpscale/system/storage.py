@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import os
 import sys
@@ -126,8 +127,10 @@ def write_json(path: UPath, content: Any) -> None:
 
 def write_csv(path: UPath, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     text = io.StringIO()
-    cells = ([csv_text(cell) if isinstance(cell, str) else cell for cell in row] for row in [header, *rows])
-    csv.writer(text).writerows(cells)
+    csv.writer(text).writerows(
+        [csv_text(cell) if isinstance(cell, str) else cell for cell in row]
+        for row in itertools.chain([header], rows)
+    )
     write_whole(path, text.getvalue().encode())
 
 

@@ -32,7 +32,7 @@ class Workers:
     def __init__(self, count: int | None = None) -> None:
         self.count = count or usable_cores()
         self.worth_processes = False  # starting them takes about half a second
-        self._processes: Executor | None = None
+        self._pools: dict[bool, Executor] = {}
 
     @contextmanager
     def started(self, folder: UPath, inputs: Sequence[str] = ()) -> Iterator[None]:
@@ -68,14 +68,16 @@ class Workers:
             yield pending.popleft().result()
 
     def _pool(self) -> Executor:
-        pool = self._processes
-        if self.count == 1 or not self.worth_processes:
-            pool = ThreadPoolExecutor(self.count)
-        elif not pool:  # not forked: s3fs hangs after a fork
-            context = multiprocessing.get_context("spawn")
-            pool = self._processes = ProcessPoolExecutor(self.count, context, _serve_parent)
-        self._lifetime.callback(pool.shutdown, cancel_futures=True)
-        return pool
+        in_processes = self.count > 1 and self.worth_processes
+        if in_processes not in self._pools:
+            context = multiprocessing.get_context("spawn")  # s3fs hangs after a fork
+            self._pools[in_processes] = pool = (
+                ProcessPoolExecutor(self.count, context, _serve_parent)
+                if in_processes
+                else ThreadPoolExecutor(self.count)
+            )
+            self._lifetime.callback(pool.shutdown, cancel_futures=True)
+        return self._pools[in_processes]
 
 
 def overlapped[Item, Result](

@@ -119,18 +119,21 @@ def test_pack_train_and_predict_outlive_a_node_and_give_what_one_process_does(si
     def submitted(command, *keys):
         return cluster.run(*RAY, "job", "submit", "--", "python", "-m", f"pnpscale.{command}", *keys)
 
+    def nodes_at_work():
+        return [
+            node
+            for node in cluster.nodes
+            if any("MapBatches" in command_line(each) for each in node.processes())
+        ]
+
     def despite_a_lost_node(*arguments):
-        """Downloads hang part of the way through, and so the node dies with a task in hand."""
+        """Downloads hang part of the way through, and a node that has a task in hand dies."""
         flowing.clear()
         s3.ranges.clear()
-        with cluster.add_node() as node, submitted(*arguments) as job:
-            job.wait_until(
-                lambda: (
-                    len(s3.ranges) >= 40
-                    and any("MapBatches" in command_line(each) for each in node.processes())
-                )
-            )
-            node.kill()
+        cluster.add_node()
+        with submitted(*arguments) as job:
+            job.wait_until(lambda: len(s3.ranges) >= 40 and nodes_at_work())
+            nodes_at_work()[-1].kill()  # Ray may give a single task to either
             flowing.set()
             status, out, _ = job.finish()
         assert status == 0, out

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from pnpscale.data import reader as reading
+from pnpscale.data.compression import expanded, npy_bytes, shrunk
 from pnpscale.data.dataset import Dataset
 from pnpscale.data.identity import stored_keys
 from pnpscale.data.order import RUN, nth_part, training_samples
@@ -124,6 +125,12 @@ def test_an_altered_index_or_manifest_is_refused(tmp_path):
     (tmp_path / "dataset.json").write_text('{"format": 1}')
     with pytest.raises(UserError, match="is damaged"):
         Dataset.open(tmp_path)
+
+
+@pytest.mark.parametrize("height", [1, 2, 3, 7, 8, 33])
+def test_an_image_of_any_height_is_expanded_to_the_same_bytes(height):
+    image = np.random.default_rng(height).integers(256, size=(height, 1, 3), dtype=np.uint8).repeat(2000, 1)
+    assert expanded(memoryview(shrunk(image))) == npy_bytes(image)
 
 
 def test_compressed_shards_are_smaller_and_hold_the_same(tmp_path):

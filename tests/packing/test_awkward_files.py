@@ -12,10 +12,12 @@ from pycocotools import mask as coco
 
 from pnpscale.config.pack import PackConfig
 from pnpscale.data.dataset import SPLITS, Dataset
+from pnpscale.decode.files import list_files
 from pnpscale.decode.images import load_image
 from pnpscale.decode.labels import label_key
 from pnpscale.decode.numbers import readings
 from pnpscale.decode.pixels import Scale
+from pnpscale.decode.tables import read_table
 from pnpscale.inputs.combined import Inputs
 from pnpscale.packing.classes import classes_in_cells
 from pnpscale.packing.patients import patient_columns
@@ -275,6 +277,18 @@ def test_a_spreadsheet_gives_what_its_csv_does(tmp_path):
         for each in sources
     ]
     assert packs[0].fingerprint == packs[1].fingerprint
+
+
+def test_a_merged_cell_counts_for_each_of_its_rows(tmp_path):
+    """Or a patient's later visits would have no id, and could land in another split."""
+    book, visits = openpyxl.Workbook(), [[f"p{at // 3}", str(at)] for at in range(9)]
+    for row in [[], ["", "Clinic export"], ["", "patient", "visit"], *(["", *own] for own in visits)]:
+        book.active.append([cell or None for cell in row])
+    for cells in ("B2:C2", "B4:B6", "B7:B9", "B10:B14", "A1:A3", "F4:F20"):
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "t.xlsx")
+    table = read_table(list_files(str(tmp_path / "t.xlsx"))[0], ["patient", "visit"])
+    assert list(map(list, zip(*table.columns.values(), strict=True))) == visits
 
 
 def test_every_single_frame_sample_of_pydicom_is_read():

@@ -31,7 +31,7 @@ def pair_masks(
     mask_affix = _affix(_words(mask_name), rf"(?:{_BREAK}*\(?\d+\)?)?")
     mask_folder = re.compile(rf"(?:^|{_BREAK})(?:{_words(mask_name)})(?:$|{_BREAK}|tr$|ts$)")
     paths = {file: fold(without_suffix(file.name)).split("/") for file in files}
-    shared = set.intersection(*(set(path[:-1]) for path in paths.values()))
+    shared = set.intersection(*map(set, {tuple(path[:-1]) for path in paths.values()}))
 
     def is_mask(path: list[str]) -> bool:
         *folders, stem = path
