@@ -39,10 +39,8 @@ def seconds(action: Callable[[], object]) -> float:
 
 def main(sources: Path, out: Path) -> None:
     table("Images", "Cut to 40%", "The default", "The probe")
-    archive, models = (
-        zipfile.ZipFile(sources / "pneumonia.zip"),
-        ("cuts/pneumonia-1-0", "default/pneumonia-0"),
-    )
+    archive = zipfile.ZipFile(sources / "pneumonia.zip")
+    models = ("cuts/pneumonia-1-0", "default/pneumonia-0")
     for count in COUNTS:
         names = (name for name in archive.namelist() if name.endswith(("jpg", "jpeg")))
         archive.extractall(folder := out / f"data/xrays-{count}", itertools.islice(names, count))

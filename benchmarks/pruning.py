@@ -50,10 +50,8 @@ def show(name: str, arms: dict[str, list[Future[dict[str, Any]]]]) -> None:
 def encoder(pool: SideBySide, sources: Path, out: Path, names: Sequence[str] = tuple(SETS)[:4]) -> None:
     for name in names:
         data, cache = packed(sources, out, name), f"run.cache={out / 'cache' / f'cuts-{name}'}"
-        arms, part = (
-            {},
-            f"data.train_fraction={min(MOST_CASES / Dataset.open(data).splits['train'].samples, 1)}",
-        )
+        arms = {}
+        part = f"data.train_fraction={min(MOST_CASES / Dataset.open(data).splits['train'].samples, 1)}"
         for at, (arm, keys) in enumerate(CUTS.items()):
             arms[arm] = pool.seeds(
                 data, out / "cuts" / f"{name}-{at}", *QUICK, cache, part, *keys, plain=False

@@ -33,8 +33,7 @@ def launch(config: TrainConfig) -> None:
             print("This run is already finished.")
         else:
             _train(job, lease)
-        if not config.run.cache and (cache := job.encoding.folder).exists():
-            cache.fs.rm(cache.path, recursive=True)
+        job.encoding.discard()
         print(summary_text(job))
 
 

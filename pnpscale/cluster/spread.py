@@ -38,11 +38,9 @@ class RayWorkers(Workers):
     @contextmanager
     def started(self, folder: UPath, inputs: Sequence[str] = ()) -> Iterator[None]:
         make_folder(folder)
-        cluster, self.folder, self._check = (
-            self._config.cluster,
-            folder,
-            partial(_check_inputs, list(map(for_workers, inputs))),
-        )
+        cluster = self._config.cluster
+        self.folder = folder
+        self._check = partial(_check_inputs, list(map(for_workers, inputs)))
         with (
             nullcontext() if self._is_connected else connected(cluster, self._config.workers or 1, quiet=True)
         ):

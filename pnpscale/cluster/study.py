@@ -44,8 +44,7 @@ def launch_study(config: StudyConfig) -> None:
     if lease.stopping:
         write_trials(base.folder, study.trials)
         raise UserError(f"The budget is spent. To go on, raise study.hours and add run.dir={base.folder}.")
-    if not config.run.cache and (cache := base.encoding.folder).exists():
-        cache.fs.rm(cache.path, recursive=True)
+    base.encoding.discard()
     from pnpscale.studies.report import write_study  # matplotlib is slow to import
 
     print(write_study(study))

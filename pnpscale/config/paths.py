@@ -10,10 +10,8 @@ from pnpscale.config.schema import assign, settings
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import is_local, locate
 
-INPUTS, OUTPUTS = (
-    ("data.path", "model", "against", "source", "splits_from", "init", "model.backbone_file"),
-    ("out", "run.dir"),
-)
+INPUTS = "data.path", "model", "against", "source", "splits_from", "init", "model.backbone_file", "run.cache"
+OUTPUTS = "out", "run.dir"
 
 
 def in_job() -> bool:

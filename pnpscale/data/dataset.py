@@ -118,9 +118,7 @@ class Dataset:
     foreign: bool = False  # the shards are another program's: named in full, and decoded as they are read
     mask_encoding: dict[str, Any] | None = None  # how to read the masks in foreign shards
     folder: str = ""  # where the files are, below the root, while a pack is being replaced
-    classes: dict[str, int] = dataclasses.field(
-        default_factory=dict
-    )  # the `Label` of each class or mask value
+    classes: dict[str, int] = dataclasses.field(default_factory=dict)  # each class's or mask value's `Label`
     audit: list[str] = dataclasses.field(default_factory=list)  # what casts doubt on any model of this data
     splitting: dict[str, Any] = dataclasses.field(default_factory=dict)  # the keys that decided the splits
     questions: list[str] = dataclasses.field(default_factory=list)  # if there are several

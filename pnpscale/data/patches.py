@@ -24,10 +24,8 @@ class PatchReader(SplitReader):
         super().__init__(dataset, split, decoders)
         self._patch, self._questions = np.array(patch), max(len(dataset.questions), 1)
         largest = min(int(self.index["record"]["size"].max(initial=1)), READ_WHOLE)
-        self._small, self._rows = (
-            lru_cache(CACHE_BYTES // largest)(self._whole),
-            ThreadPoolExecutor(CONNECTIONS),
-        )
+        self._small = lru_cache(CACHE_BYTES // largest)(self._whole)
+        self._rows = ThreadPoolExecutor(CONNECTIONS)
 
     def stream(
         self, batches: Iterable[np.ndarray], seeds: Iterable[np.ndarray] | None = None
@@ -40,10 +38,8 @@ class PatchReader(SplitReader):
             yield {"images": images, "masks": masks if self._questions > 1 else masks[:, 0]}
 
     def _whole(self, sample: int) -> tuple[np.ndarray, np.ndarray]:
-        ((image, mask),), shape = (
-            self.members(np.array([sample]), "image", "mask"),
-            self.index["shape"][sample].tolist(),
-        )
+        ((image, mask),) = self.members(np.array([sample]), "image", "mask")
+        shape = self.index["shape"][sample].tolist()
         voxels = stored_array(image, (*shape, self.dataset.preprocessing.channels), np.float16)
         return voxels, stored_array(mask, (self._questions, *shape))
 

@@ -7,8 +7,10 @@ each field, then each field's categories or its one symbol for "a number", and l
 import dataclasses
 import itertools
 import math
+import sys
+from array import array
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -59,19 +61,22 @@ class RowEncoding:
     @classmethod
     def fit(
         cls,
-        rows: Sequence[Cells],
+        rows: Iterable[Cells],
         numeric: Mapping[str, bool],
         texts: list[str],
         words: int,
         **columns: str | None,
     ) -> "RowEncoding":
-        fields = [
-            Field.fit(name, kind, [row[name] for row in rows if name in row])
-            for name, kind in numeric.items()
-        ]
+        cells: dict[str, Any] = {name: array("d") if kind else [] for name, kind in numeric.items()}
+        sample = list[str]()
+        for row in rows:
+            for name in numeric.keys() & row.keys():
+                cells[name].append(row[name] if numeric[name] else sys.intern(str(row[name])))
+            if texts and len(sample) < TOKENIZER_TEXTS:
+                sample.append(_text(row, texts, words))
+        fields = [Field.fit(name, kind, cells[name]) for name, kind in numeric.items()]
         if not texts:
             return cls(fields, [], "", 0, 0, **columns)
-        sample = [_text(row, texts, words) for row in rows[:TOKENIZER_TEXTS]]
         tokenizer = _learn_subwords(sample)
         usual = np.mean([min(len(each), words) for each in tokenizer.encode_batch_fast(sample[:2000])])
         return cls(fields, texts, tokenizer.to_str(), words, math.ceil(usual), **columns)
@@ -96,11 +101,9 @@ class RowEncoding:
 
     def encode(self, row: Cells) -> tuple[np.ndarray, np.ndarray, bool]:
         """Symbols, values, and whether the text was cut."""
-        symbols, values, count = (
-            np.zeros(self.slots, np.int32),
-            np.zeros(self.slots, np.float32),
-            len(self.fields),
-        )
+        symbols = np.zeros(self.slots, np.int32)
+        values = np.zeros(self.slots, np.float32)
+        count = len(self.fields)
         if any(field.name in row for field in self.fields):
             symbols[:count], values[:count] = zip(
                 *(self._field(slot, row) for slot in range(count)), strict=True
@@ -143,7 +146,7 @@ class RowEncoding:
         ]
         return fields + [(self._subwords.decode([ids[slot] for slot in own]).strip(), own) for own in words]
 
-    def count_cut(self, rows: Sequence[Cells]) -> int:
+    def count_cut(self, rows: Iterable[Cells]) -> int:
         texts = (_text(row, self.texts, self.words) for row in rows)
         batches = iter(lambda: list(itertools.islice(texts, TEXTS_AT_ONCE)), [])
         return sum(

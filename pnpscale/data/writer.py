@@ -175,11 +175,9 @@ class PixelStatistics:
 
     def join(self, other: "PixelStatistics") -> None:
         if other.count:
-            self.count, self.shape, self.moments = (
-                self.count + other.count,
-                other.shape,
-                self.moments + other.moments,
-            )
+            self.count += other.count
+            self.shape = other.shape
+            self.moments = self.moments + other.moments
 
     def result(self) -> Preprocessing:
         if not self.count:

@@ -64,10 +64,8 @@ def opened(content: bytes) -> pydicom.Dataset:
 
 
 def _showing(file: pydicom.Dataset, stored: np.ndarray) -> dict[str, Any]:
-    file.RescaleSlope, file.RescaleIntercept = (
-        file.get("RescaleSlope") or 1,
-        file.get("RescaleIntercept") or 0,
-    )
+    file.RescaleSlope = file.get("RescaleSlope") or 1
+    file.RescaleIntercept = file.get("RescaleIntercept") or 0
     facts: dict[str, Any] = {"inverted": file.PhotometricInterpretation == "MONOCHROME1"}
     rescaled = file.get("ModalityLUTSequence") or (file.RescaleSlope, file.RescaleIntercept) != (1, 0)
     facts["is_ct"] = file.get("Modality") == "CT" or file.get("RescaleType") == "HU"

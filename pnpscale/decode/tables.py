@@ -10,13 +10,14 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 from pnpscale.decode.files import SourceFile, fold, scratch_file
 from pnpscale.decode.images import is_picture
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
+from pnpscale.system.spool import DiskList, Loaded
 
 SPREADSHEETS = (".xls", ".xlsx", ".xlsm", ".ods")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq", *SPREADSHEETS)
@@ -30,7 +31,7 @@ csv.field_size_limit(2**30)
 @dataclass(frozen=True)
 class Table:
     name: str
-    columns: dict[str, Sequence[str]]  # by `column_key`
+    columns: Mapping[str, Sequence[str]]  # by `column_key`
     separator: str = ""  # none where numbers were stored as numbers
     faults: dict[int, str] = field(default_factory=dict)  # by row
     first_row: int = 0  # of its file, if it is one block of that
@@ -76,26 +77,20 @@ def read_rows(
     return _delimited(file, separator, separator != "\t" or _has_quoting(file)), separator
 
 
-def read_table(file: SourceFile, expected: Collection[str]) -> Table:
-    return next(read_blocks(file, expected, whole=True))
-
-
-def read_blocks(file: SourceFile, expected: Collection[str], whole: bool = False) -> Iterator[Table]:
+def read_blocks(file: SourceFile, expected: Collection[str]) -> Iterator[Table]:
     """Some rows at a time. `expected` are names that the header may hold, which tell it from a title."""
 
     def is_expected(cell: str) -> bool:
         return column_key(cell) in expected
 
-    rows, separator = read_rows(file, is_expected, whole=whole)
+    rows, separator = read_rows(file, is_expected, whole=False)
     if not (top := list(itertools.islice(rows, 200))):
         raise UserError(f"{file.name} is empty.")
     at = _header(top, is_expected)
-    header, others = (
-        _trimmed(top[at]),
-        (row for row in itertools.chain(top[at + 1 :], rows) if row != top[at]),
-    )
+    header = _trimmed(top[at])
+    others = (row for row in itertools.chain(top[at + 1 :], rows) if row != top[at])
     keys, first = _keys(file.name, header), 0
-    while body := list(itertools.islice(others, None if whole else _BLOCK_CELLS // len(header) + 1)):
+    while body := list(itertools.islice(others, _BLOCK_CELLS // len(header) + 1)):
         padded = itertools.chain(
             itertools.zip_longest(*body, fillvalue=""), itertools.repeat([""] * len(body))
         )
@@ -108,6 +103,17 @@ def read_blocks(file: SourceFile, expected: Collection[str], whole: bool = False
         first += len(body)
     if not first:
         raise UserError(f"{file.name} has no rows below its header.")
+
+
+def blocks_on_disk(file: SourceFile, expected: Collection[str]) -> list[Table]:
+    """Decoded once, to be read again by the block or by the column."""
+    disk = DiskList[Sequence[str]]()
+
+    def stored(block: Table) -> Table:
+        places = {name: disk.add(cells) for name, cells in block.columns.items()}
+        return replace(block, columns=Loaded(places, lambda name: disk[places[name]]))
+
+    return list(map(stored, read_blocks(file, expected)))
 
 
 def table_of(name: str, columns: Mapping[Any, Iterable[Any]]) -> Table:

@@ -52,22 +52,18 @@ def evaluate(config: EvaluateConfig, workers: Workers | None = None) -> None:
         raise UserError(
             "One of the two models classifies and the other segments, so they cannot be compared."
         )
-    columns, metrics, rows = (
-        Dataset.open(config.data.path).cells(config.by) if config.by else {},
-        {},
-        list[Any](),
-    )
+    columns = Dataset.open(config.data.path).cells(config.by) if config.by else {}
+    metrics = {}
+    rows = list[Any]()
     with (
         replacing(out, EVALUATION_FILES, [*locations, config.data.path], workers) as folder,
         torch.no_grad(),
         full_precision(),
     ):
         own, *rivals = (_tried(path, models, config, workers) for path in locations)
-        audit, left_out, numbers = (
-            audit_of(bundle, own.dataset),
-            left_out_text(own.left_out),
-            own.cases[0].numbers(),
-        )
+        audit = audit_of(bundle, own.dataset)
+        left_out = left_out_text(own.left_out)
+        numbers = own.cases[0].numbers()
         cells = {name: [column[at] for at in numbers] for name, column in columns.items()}
         for at, name in enumerate(bands or [""]):
             cases, judged, safeguards = own.cases[at], own.judged[at], bundle.each_question[at]
@@ -110,10 +106,8 @@ def evaluate(config: EvaluateConfig, workers: Workers | None = None) -> None:
 def _tried(
     location: str, models: dict[str, Predictor], config: EvaluateConfig, workers: Workers | None
 ) -> Tried:
-    bundle, also = (
-        models[location].bundle,
-        [each for path in models if path != location for each in models[path].bundle.known],
-    )
+    bundle = models[location].bundle
+    also = [each for path in models if path != location for each in models[path].bundle.known]
     data = SavedData(for_workers(config.data.path), Dataset.open(config.data.path).fingerprint)
     keys_of = partial(spread_keys, data, workers) if workers else stored_keys
     dataset, everything, left_out = unseen_cases(bundle, config, ALL_USES, keys_of, also)

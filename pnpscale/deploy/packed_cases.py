@@ -38,10 +38,8 @@ def unseen_cases(
     inputs[0].keep_encoded()  # both commands make several passes
     met = {split: known_among(dataset, split, [*bundle.known, *also], uses, keys_of) for split in splits}
     readers = {split: Subset(task.reader(dataset, split, inputs), left_out=met[split]) for split in splits}
-    cases, counts = (
-        HeldOut(readers, task, inputs, bundle.batch_size),
-        {split: int(met[split].sum()) for split in splits},
-    )
+    cases = HeldOut(readers, task, inputs, bundle.batch_size)
+    counts = {split: int(met[split].sum()) for split in splits}
     if not (cases.labels <= Label.P).any():
         raise UserError(
             f"All {sum(counts.values()):,} cases in split={','.join(config.split)} took part in training or "
@@ -52,11 +50,9 @@ def unseen_cases(
 
 def out_of_fold(bundle: Bundle, config: CalibrateConfig) -> tuple[Dataset, HeldOut, dict[str, int]] | None:
     """An ensemble's calibration cases in its own pack are all that its folds held out."""
-    dataset, provenance, folds = (
-        Dataset.open(config.data.path),
-        bundle.description.provenance,
-        len(bundle.model.members),
-    )
+    dataset = Dataset.open(config.data.path)
+    provenance = bundle.description.provenance
+    folds = len(bundle.model.members)
     if folds == 1 or config.split != ["calibration"] or dataset.fingerprint != provenance["data"]:
         return None
     check_shards(dataset)

@@ -99,11 +99,9 @@ class Predictor:
         }
         self._device = self.bundle.model.device
         self.sees_shifts = self.bundle.safeguards.reference is not None
-        self.task, self._inputs, self._batch_size = (
-            self.bundle.task,
-            self.bundle.inputs,
-            self.bundle.batch_size,
-        )
+        self.task = self.bundle.task
+        self._inputs = self.bundle.inputs
+        self._batch_size = self.bundle.batch_size
 
     @property
     def at_once(self) -> int:

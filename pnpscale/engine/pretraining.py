@@ -39,12 +39,10 @@ class Pretrainer(Trainer):
 
     def finish(self) -> None:
         self._count_time()
-        job, monitor, steps, layers = (
-            self.job,
-            self.validation,
-            self.engine.step,
-            self.manager.census(self.engine.architecture),
-        )
+        job = self.job
+        monitor = self.validation
+        steps = self.engine.step
+        layers = self.manager.census(self.engine.architecture)
         if not self._best:
             raise Diverged(
                 "The features collapsed at once. Try a lower train.learning_rate or more ssl.repulsion."

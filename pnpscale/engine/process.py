@@ -31,9 +31,8 @@ def joined(rendezvous: str, rank: int, ranks: int, threads: int, gpu: int | None
         if gpu is not None:
             torch.cuda.set_device(gpu)
         distributed.init_process_group(backend, rendezvous, rank=rank, world_size=ranks)
-        distributed.all_reduce(
-            torch.zeros(1, device="cpu" if gpu is None else "cuda")
-        )  # NCCL connects only now
+        # NCCL connects only now.
+        distributed.all_reduce(torch.zeros(1, device="cpu" if gpu is None else "cuda"))
     except (RuntimeError, ValueError) as error:
         advice = "" if gpu is None else "\nWith NCCL_DEBUG=INFO set, train.log tells more."
         raise NotConnected(f"The workers could not connect through {backend}: {error}{advice}") from None

@@ -175,10 +175,8 @@ def save_model(
     """A pretrained model has no safeguards. It has learned no label, so it notes no case either."""
     inputs, uses = job.start.inputs, {use: [use] for use in ALL_USES if safeguards}
     uses = {"train": list(POOLED), "val": ["val"]} if job.folds else uses
-    known, members = (
-        [remember(use, job.dataset, own, inputs.preprocessing) for use, own in uses.items()],
-        weights(),
-    )
+    known = [remember(use, job.dataset, own, inputs.preprocessing) for use, own in uses.items()]
+    members = weights()
     if ranks.rank() == 0:
         provenance = {
             "data": job.dataset.fingerprint,
@@ -189,10 +187,8 @@ def save_model(
             "steps": steps,
             "versions": {"pnpscale": pnpscale.__version__, "torch": version("torch")},
         }
-        others, questions = (
-            [member.architecture.groups for member in model.members[1:]],
-            job.dataset.questions,
-        )
+        others = [member.architecture.groups for member in model.members[1:]]
+        questions = job.dataset.questions
         description = Description(
             model.architecture,
             job.encoding.preprocessing,

@@ -15,12 +15,14 @@ from typing import Any
 
 from PIL import Image
 
+from pnpscale.config.paths import INPUTS, OUTPUTS
+from pnpscale.config.schema import flat
 from pnpscale.run.job import Job
 from pnpscale.system.journal import Follower
 from pnpscale.system.storage import is_local, write_whole
 
 LAST_WAIT = 30  # seconds, for what is still to be sent when training ends
-LOCATIONS = ("data.path", "run.dir", "init", "model.backbone_file", "cluster.address")
+LOCATIONS = {*INPUTS, *OUTPUTS, "cluster.address"}
 # By default wandb also sends the console, the command line, the code and facts about the machine.
 PRIVATE: dict[str, Any] = {
     "console": "off",
@@ -78,7 +80,7 @@ class Tracker:
         import wandb
 
         job, settings = self._job, dataclasses.asdict(self._job.config)
-        for key in LOCATIONS:
+        for key in LOCATIONS.intersection(flat(settings)):
             section, _, name = key.rpartition(".")
             del settings.get(section, settings)[name]
         if not (id_file := job.folder / "wandb-id").exists():

@@ -139,11 +139,9 @@ class Trainer:
     def plan_edits(self, loss: float) -> list[Edit]:
         """One plan for all ranks: to come down to the budget, or else at a plateau."""
         engine, began = self.engine, time.monotonic()
-        due, flops, allowed = (
-            self.manager.due(loss),
-            engine.architecture.flops,
-            self.job.flops_allowed(engine.step),
-        )
+        due = self.manager.due(loss)
+        flops = engine.architecture.flops
+        allowed = self.job.flops_allowed(engine.step)
         if flops > allowed:
             plan = self.manager.trim(engine.snapshot(), allowed)
         elif (

@@ -43,9 +43,8 @@ class Engine:
         self.model = Operator(snapshot.architecture, config.train.recompute)
         for unit in self.model.units.values():
             unit.compiled = compiled
-        torch.backends.cudnn.benchmark = (
-            compiled  # trying each convolution's kernels repays as compiling does
-        )
+        # Trying each convolution's kernels repays as compiling does.
+        torch.backends.cudnn.benchmark = compiled
         self._parameters = dict(self.model.named_parameters())
         settings = _settings(config, dtype, bucket_elements(snapshot.architecture))
         self._stage = settings["zero_optimization"]["stage"]
@@ -154,10 +153,8 @@ class Engine:
     def _write(self, parameter: nn.Parameter, role: str, whole: Tensor) -> None:
         set_value, set_moment = fragments.safe_set_full_fp32_param, fragments.safe_set_full_optimizer_state
         if self._stage == 3:  # its whole-tensor setters fail unless the ranks divide the size
-            set_value, set_moment = (
-                fragments.safe_set_local_fp32_param,
-                fragments.safe_set_local_optimizer_state,
-            )
+            set_value = fragments.safe_set_local_fp32_param
+            set_moment = fragments.safe_set_local_optimizer_state
             padded = functional.pad(whole.flatten(), (0, -whole.numel() % ranks.count()))
             whole = padded.chunk(ranks.count())[ranks.rank()]
         if role == "value":

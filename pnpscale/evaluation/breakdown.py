@@ -65,11 +65,9 @@ def per_patient(task: Answering, judged: Judged) -> dict[str, Any] | None:
     patients, each = np.unique(tally.groups, return_inverse=True)
     if len(patients) == len(each):
         return None
-    zones, found, highest = (
-        np.zeros((len(patients), 3, 3), int),
-        np.zeros((len(patients), 2), int),
-        np.zeros(len(patients)),
-    )
+    zones = np.zeros((len(patients), 3, 3), int)
+    found = np.zeros((len(patients), 2), int)
+    highest = np.zeros(len(patients))
     np.add.at(zones, each, tally.zones)
     np.add.at(found, each, tally.found)
     np.maximum.at(highest, each, np.where(tally.sizes.any(1), judged.probabilities, 0))
@@ -77,10 +75,8 @@ def per_patient(task: Answering, judged: Judged) -> dict[str, Any] | None:
         truths, called = zones[:, :2].any(2), zones[:, :2].any(1)
         truth = truths & ~np.outer(truths[:, 1], [True, False])
         answer = np.eye(3, dtype=int)[2 - called[:, ::-1].argmax(1)]
-        zones, found = (
-            np.pad(truth, [(0, 0), (0, 1)])[..., None] * answer[:, None],
-            truth * (highest >= 0.5)[:, None],
-        )
+        zones = np.pad(truth, [(0, 0), (0, 1)])[..., None] * answer[:, None]
+        found = truth * (highest >= 0.5)[:, None]
     return figures_of(task, highest, Tally(zones, found.astype(int), patients))
 
 

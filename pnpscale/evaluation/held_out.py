@@ -59,10 +59,8 @@ class HeldOut:
         """The same cases as if each question were the only one. They keep passes of one model."""
         if self.task.questions == 1:
             return [self]
-        labels, shared = (
-            np.concatenate([labels_of(reader.index) for reader in self.readers]),
-            self._kept.copy(),
-        )
+        labels = np.concatenate([labels_of(reader.index) for reader in self.readers])
+        shared = self._kept.copy()
         each = [copy.copy(self) for _ in range(self.task.questions)]
         for question, own in enumerate(each):
             own._question, own.labels, own._whole, own._kept = question, labels[:, question], self, shared

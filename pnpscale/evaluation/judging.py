@@ -48,10 +48,8 @@ def judging_sums(
         )
         sums.add(places=places, highest=logits.reshape(len(places), -1).amax(1), counts=counts)
         if spacing is not None:
-            found, truth = (
-                ((logits[0] >= 0) & (labels[0] <= Label.P)).cpu().numpy(),
-                (labels[0] == Label.P).cpu().numpy(),
-            )
+            found = ((logits[0] >= 0) & (labels[0] <= Label.P)).cpu().numpy()
+            truth = (labels[0] == Label.P).cpu().numpy()
             sums.add(
                 lesions=np.array(
                     [lesion_figures(found, truth, extent / truth.shape if spacing else np.ones(2))]

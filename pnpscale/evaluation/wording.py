@@ -158,9 +158,8 @@ def cut_text(encoder: dict[str, Any] | None) -> str:
 
 def pretraining_lines(summary: dict[str, Any]) -> list[str]:
     before, after = summary["untrained"], summary["val"]
-    lines = [f"The features COLLAPSED, so training stopped at step {summary['steps']:,}."] * summary[
-        "collapsed"
-    ]
+    collapse = f"The features COLLAPSED, so training stopped at step {summary['steps']:,}."
+    lines = [collapse] if summary["collapsed"] else []
     lines.append(f"The model is that of step {summary['best_step']:,}.")
     if after["probe_auc"] is not None:
         lines.append(

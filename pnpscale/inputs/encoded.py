@@ -123,10 +123,8 @@ class EncodedImages(Images):
     ) -> Tensor:
         if not self._cache:
             return make(slice(None))
-        features, keys = (
-            torch.empty(len(cases), *self.plan.outputs, dtype=dtype),
-            list(zip(views.tolist(), cases.tolist(), strict=True)),
-        )
+        features = torch.empty(len(cases), *self.plan.outputs, dtype=dtype)
+        keys = list(zip(views.tolist(), cases.tolist(), strict=True))
         missing = [at for at, key in enumerate(keys) if not self._cache.get(*key, features[at].numpy())]
         for rows in torch.tensor(missing).split(AT_ONCE) if missing else ():
             features[rows] = make(rows)

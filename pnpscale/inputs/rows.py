@@ -91,10 +91,8 @@ class Rows(Input):
         return row_cases(given, self._encoding, decimal)
 
     def among(self, files: list[SourceFile], source: str) -> tuple[Any, list[SourceFile]]:
-        tables, named = (
-            tables_among([file for file in files if not is_litter(file.name)]),
-            self._encoding.image_column,
-        )
+        tables = tables_among([file for file in files if not is_litter(file.name)])
+        named = self._encoding.image_column
         return locate(source), [
             file for file in files if file not in tables and not (named and is_image(file))
         ]

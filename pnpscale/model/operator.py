@@ -49,10 +49,8 @@ class Operator(nn.Module):
         """`batch` has been normalised."""
         tokenizers = self.architecture.tokenizers.values()
         parts, each_maps = zip(*(each(self, batch) for each in tokenizers), strict=True)
-        tokens, maps = (
-            torch.cat(parts, 1) if len(parts) > 1 else parts[0],
-            [x for own in each_maps for x in own],
-        )
+        tokens = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        maps = [x for own in each_maps for x in own]
         masks = [mask for each in tokenizers for mask in each.present(batch)]
         present = torch.cat(masks, 1) if masks else None
         for block in range(self.architecture.depth):

@@ -16,10 +16,8 @@ def over_all_ranks(term: Callable[[Tensor], Tensor], own: Tensor, batch_size: in
     """This rank's part of batch_size × `term` of the whole batch, in its value and in its gradient."""
     whole = own
     if ranks.count() > 1:
-        slots, others = (
-            nth_part(batch_size, ranks.rank(), ranks.count()),
-            own.new_zeros(batch_size, *own.shape[1:]),
-        )
+        slots = nth_part(batch_size, ranks.rank(), ranks.count())
+        others = own.new_zeros(batch_size, *own.shape[1:])
         others[slots] = own.detach()
         distributed.all_reduce(others)
         whole = others.slice_scatter(own, 0, slots.start, slots.stop)

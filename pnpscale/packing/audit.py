@@ -38,7 +38,7 @@ def audit_page(
     sets = sorted(duplicate_sets(found), key=lambda members: (set(members) <= kept, -len(members)))
     conflicts = list(filter(has_conflict, sets))
     shapes = Counter(scan.facts[item].shape for item in packed if item.image is not None)
-    rows = dataset.preprocessing.rows
+    rows, filled = dataset.preprocessing.rows, Counter(name for item in packed for name in item.row or ())
     return render(
         "audit.html",
         dataset=dataset,
@@ -50,10 +50,7 @@ def audit_page(
             {
                 "name": name,
                 "kind": kind,
-                "missing": sum(
-                    item.image is None if kind == "image" else name not in (item.row or {}) for item in packed
-                )
-                / len(packed),
+                "missing": 1 - (shapes.total() if kind == "image" else filled[name]) / len(packed),
                 "auc": aucs.get(name),
             }
             for name, kind in (rows.columns if rows else {}).items()

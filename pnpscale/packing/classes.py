@@ -7,7 +7,7 @@ from pnpscale.config.pack import PackConfig
 from pnpscale.decode.files import fold
 from pnpscale.decode.labels import LABEL_NAMES, NAMED_LABELS, Label, label_key
 from pnpscale.decode.numbers import readings
-from pnpscale.packing.items import Findings, Item, split_named
+from pnpscale.packing.items import Findings, Item, shared_names, split_named
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
 
@@ -132,7 +132,6 @@ def assign_labels(items: list[Item], config: PackConfig, findings: Findings) -> 
 
 
 def _varying_folders(items: list[Item]) -> list[list[str]]:
-    """Each item's folders, without those that all have, such as the zip's own or `images`."""
     paths = [item.name.split("/")[:-1] for item in items]
-    shared = set.intersection(*map(set, paths))
+    shared = shared_names(paths)
     return [[name for name in path if name not in shared] for path in paths]

@@ -101,8 +101,10 @@ def column_aucs(items: list[Item], kinds: Mapping[str, str], findings: Findings)
     """How well each field alone tells the label, within the training split."""
     cases = [item for item in items if item.split == "train" and item.label <= Label.P][: 4 * _SAMPLE]
     positive, aucs = np.array([item.label == Label.P for item in cases]), {}
-    for name, kind in kinds.items() if 0 < positive.sum() < len(cases) else ():
-        cells = [(item.row or {}).get(name) for item in cases]
+    if positive.all() or not positive.any():
+        return aucs
+    rows = [list(map((item.row or {}).get, kinds)) for item in cases]
+    for (name, kind), cells in zip(kinds.items(), zip(*rows, strict=True), strict=True):
         if kind in ("number", "category"):
             aucs[name] = plain_auc(_others_share(cells, positive), positive)
         if kind == "number":
@@ -116,7 +118,7 @@ def column_aucs(items: list[Item], kinds: Mapping[str, str], findings: Findings)
     return aucs
 
 
-def _others_share(cells: list[float | str | None], positive: np.ndarray) -> np.ndarray:
+def _others_share(cells: Sequence[float | str | None], positive: np.ndarray) -> np.ndarray:
     """The share of P among the cases of the other half that have the same value."""
     shares, overall = np.empty(len(cells)), positive.mean()
     for half in (0, 1):

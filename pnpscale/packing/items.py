@@ -1,7 +1,7 @@
 """What `pack` knows about each case, and what it has to tell the user."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -12,7 +12,7 @@ from pnpscale.decode.files import SourceFile
 from pnpscale.decode.labels import Label
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
-from pnpscale.system.spool import Place
+from pnpscale.system.spool import DiskList, Place
 
 _SPLIT_SPELLINGS = {
     "train": "train|training",
@@ -34,8 +34,9 @@ class Item:
     split: str | None = None
     label: Label = Label.IGNORE
     labels: Sequence[int] = ()  # for each of questions=
-    row: Cells | None = None
-    cells: tuple[str, ...] = ()  # in the columns that are kept
+    rows: Sequence[Cells] | DiskList[Cells] = ()  # of its table, if it has fields or text
+    row_number: int = 0
+    cells: int | None = None  # its place among the findings'
     record: tuple[int, int, int] | None = None  # its offset, size and CRC in a foreign shard
     duplicate_set: int = 0  # shared with its exact and near duplicates
     similar_set: int = 0  # shared with similar images
@@ -45,6 +46,10 @@ class Item:
     pixels: Place | None = None
     mask: Place | None = None
     truth: Place | None = None
+
+    @property
+    def row(self) -> Cells | None:
+        return self.rows[self.row_number] if self.rows else None
 
 
 @dataclass
@@ -57,6 +62,7 @@ class Findings:
     doubts: list[str] = field(default_factory=list)  # the warnings that go with each model, without names
     classes: dict[str, int] = field(default_factory=dict)  # which classes were read as not-P and as P
     columns: list[str] = field(default_factory=list)  # that are kept, to divide the cases by
+    cells: DiskList[Sequence[str]] = field(default_factory=DiskList)  # of each case, in those columns
 
     def note(self, text: str) -> None:
         self.notes.append(text)
@@ -103,3 +109,8 @@ def split_named(text: str) -> str | None:
         if any(re.fullmatch(spellings, word) for word in words)
     ]
     return found[0] if len(found) == 1 else None
+
+
+def shared_names(paths: Iterable[Sequence[str]]) -> set[str]:
+    """Those that all of the paths have, such as the zip's own folder or `images`."""
+    return set.intersection(*map(set, set(map(tuple, paths))))

@@ -38,7 +38,7 @@ from pnpscale.packing.splits import leave_out_leaks, make_splits
 from pnpscale.packing.volumes import PackedVolumes
 from pnpscale.system.errors import UserError
 from pnpscale.system.outputs import claimed
-from pnpscale.system.storage import is_local, locate, reporting_outages, write_csv, write_whole
+from pnpscale.system.storage import is_local, locate, reporting_outages, stream_csv, write_whole
 from pnpscale.system.workers import Workers
 
 MOST_CLASSES = 64  # that are recorded; more are ids or free text
@@ -128,10 +128,14 @@ def _stage(
     rows = (
         (key_of(at), item.name, item.split, int(item.label), item.group) for at, item in enumerate(ordered)
     )
-    write_csv(folder / "samples.csv", ("key", "source", "split", "label", "group"), rows)
-    cells = ((key_of(at), *(item.cells or [""] * len(findings.columns))) for at, item in enumerate(ordered))
-    write_csv(folder / "subgroups.csv", ("key", *findings.columns), cells if findings.columns else ())
-    write_csv(folder / "left_out.csv", ("source", "reason"), findings.left_out)
+    stream_csv(folder / "samples.csv", ("key", "source", "split", "label", "group"), rows)
+    blank = [""] * len(findings.columns)
+    cells = (
+        (key_of(at), *(blank if item.cells is None else findings.cells[item.cells]))
+        for at, item in enumerate(ordered)
+    )
+    stream_csv(folder / "subgroups.csv", ("key", *findings.columns), cells if findings.columns else ())
+    stream_csv(folder / "left_out.csv", ("source", "reason"), findings.left_out)
     write_whole(folder / "audit.html", audit_page(dataset, found, items, scan, findings, auc, aucs).encode())
     return dataset
 

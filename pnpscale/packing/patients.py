@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -25,7 +26,7 @@ ID_COLUMN = re.compile(
 _CODE = re.compile(r"[A-Za-z]+[ _-]?\d{4,}|[\da-f-]{16,}")
 _NUMBER_OR_CODE = re.compile(r"\d{3,}|[A-Za-z]+[ _-]?\d+")
 _LAST_WORD = re.compile(r"[\W_]+")
-LEAST_IDS, LEAST_FOLDERS = 20, 12
+LEAST_IDS, LEAST_FOLDERS, COMPARED_ROWS = 20, 12, 20_000
 
 
 def match_patients(items: list[Item], expression: str, findings: Findings) -> None:
@@ -50,7 +51,7 @@ def match_patients(items: list[Item], expression: str, findings: Findings) -> No
 
 def guess_patients(items: list[Item], tagged: list[str], findings: Findings) -> None:
     """By DICOM's `tagged` ids, or else by what paths plainly repeat."""
-    paths = [fold(without_suffix(item.name)) for item in items if item.row is None]
+    paths = [fold(without_suffix(item.name)) for item in items if not item.rows]
     if len(paths) < len(items):  # a row's name is only its place in the table
         paths = [fold(without_suffix(getattr(item.image, "name", ""))) for item in items]
     # What a large share of the images have is a class, a site, a year or a word for nobody.
@@ -150,6 +151,7 @@ def _numbered_afresh(items: list[Item], ids: list[str | None], paths: list[str],
 def patient_columns(columns: Mapping[str, Sequence[str]]) -> list[str]:
     """Those whose values repeat like ids, with the one of the fewest values first."""
     found = {}
+    top = cache(lambda: {name: cells[:COMPARED_ROWS] for name, cells in columns.items()})
     for name, cells in columns.items():
         counts = Counter(cell for cell in cells if not is_missing(cell))
         if PATIENT_COLUMN.fullmatch(name):
@@ -158,22 +160,23 @@ def patient_columns(columns: Mapping[str, Sequence[str]]) -> list[str]:
         elif (
             LEAST_IDS <= len(counts) <= 0.9 * counts.total()
             and max(counts.values()) <= max(counts.total() / 20, 10)
-            and _looks_like_ids(name, counts, columns)
+            and _looks_like_ids(name, counts, top)
         ):
             found[name] = (True, len(counts))
     return sorted(found, key=found.__getitem__)
 
 
-def _looks_like_ids(name: str, counts: Counter[str], columns: Mapping[str, Sequence[str]]) -> bool:
+def _looks_like_ids(name: str, counts: Counter[str], top: Callable[[], Mapping[str, Sequence[str]]]) -> bool:
     if ID_COLUMN.fullmatch(name) or np.mean([bool(_CODE.fullmatch(cell)) for cell in counts]) > 0.9:
         return True
     if "name" not in name and not all(_NUMBER_OR_CODE.fullmatch(cell) for cell in counts):
         return False
     # An amount may repeat too, but only an id settles what another column holds, such as sex.
-    rows = sorted(range(min(len(columns[name]), 20_000)), key=columns[name].__getitem__)
+    columns = top()
+    rows = sorted(range(len(columns[name])), key=columns[name].__getitem__)
     pairs = [(a, b) for a, b in itertools.pairwise(rows) if columns[name][a] == columns[name][b] != ""]
     for other, cells in columns.items() if len(pairs) >= LEAST_IDS else ():
-        by_chance = sum((count / len(rows)) ** 2 for count in Counter(cells[: len(rows)]).values())
+        by_chance = sum((count / len(rows)) ** 2 for count in Counter(cells).values())
         if other != name and by_chance < 0.7 and np.mean([cells[a] == cells[b] for a, b in pairs]) > 0.98:
             return True
     return False

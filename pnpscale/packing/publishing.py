@@ -17,7 +17,7 @@ from pnpscale.data.dataset import SPLITS, Dataset, Shard
 from pnpscale.data.writer import shard_name
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
-from pnpscale.system.storage import is_local, make_folder
+from pnpscale.system.storage import is_local, make_folder, remove
 from pnpscale.system.workers import overlapped
 
 _STAGING = ".pack-"
@@ -45,8 +45,8 @@ def staging(out: UPath, resumes: bool) -> Iterator[UPath]:
     try:
         yield folder
     finally:
-        if not resumes and folder.exists() and not is_in_use(folder):
-            folder.fs.rm(folder.path, recursive=True)
+        if not (resumes or is_in_use(folder)):
+            remove(folder)
 
 
 def publish(staged: Dataset, out: UPath) -> Dataset:
@@ -66,7 +66,7 @@ def publish(staged: Dataset, out: UPath) -> Dataset:
     published.commit()
     for path in list(out.iterdir()):
         if path.name.startswith(_STAGING):  # ours, and any that a killed run left
-            path.fs.rm(path.path, recursive=True)
+            remove(path)
     return published
 
 

@@ -50,10 +50,8 @@ class Scan:
 
     def add(self, item: Item, scanned: Scanned) -> None:
         (facts, (file, offset, shape), thumbnail), item.thumbnail = scanned, len(self.thumbnails)
-        self.facts[item], item.pixels = (
-            replace(facts, shape=_shared(facts.shape)),
-            Place(_shared(file), offset, _shared(shape)),
-        )
+        self.facts[item] = replace(facts, shape=_shared(facts.shape))
+        item.pixels = Place(_shared(file), offset, _shared(shape))
         self.thumbnails.extend(np.frombuffer(thumbnail, np.uint8).reshape(1, THUMBNAIL, THUMBNAIL))
 
     def map[Result](

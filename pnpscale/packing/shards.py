@@ -35,9 +35,8 @@ class Spooled:
 
     def needed(self, item: Item) -> Item:
         """What a worker must be told of it."""
-        return dataclasses.replace(
-            item, image=None, masks=(), cells=(), row=item.row if self.with_rows else None
-        )
+        rows = [item.row or {}] if self.with_rows else []
+        return dataclasses.replace(item, image=None, masks=(), rows=rows, row_number=0)
 
     def samples(self, spool: Spool, items: list[Item]) -> Iterator[Sample]:
         def sample(item: Item) -> Sample:

@@ -1,7 +1,6 @@
 """The columns by which `evaluate` may divide the cases. Ids and free text are not kept."""
 
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from pnpscale.data.dataset import MOST_SUBGROUPS
 from pnpscale.decode.cells import kind_of
@@ -9,17 +8,20 @@ from pnpscale.packing.items import Findings, Item
 from pnpscale.packing.patients import ID_COLUMN, PATIENT_COLUMN
 
 
-def keep_columns(items: Sequence[Item], columns: Mapping[str, Sequence[str]], findings: Findings) -> None:
-    """Each column has a cell for each of the items."""
-    kept = {
-        name: cells
+def subgroup_columns(columns: Mapping[str, Sequence[str]]) -> list[str]:
+    return [
+        name
         for name, cells in columns.items()
         if not PATIENT_COLUMN.fullmatch(name)
         and (
             len(set(cells)) <= MOST_SUBGROUPS
             or (kind_of(cells[:1000]) == "number" and not ID_COLUMN.fullmatch(name))
         )
-    }
-    findings.columns = list(kept)
-    for item, cells in zip(items, zip(*kept.values(), strict=True), strict=False):
-        item.cells = tuple(map(sys.intern, cells))
+    ]
+
+
+def keep_cells(items: Iterable[Item], columns: Mapping[str, Sequence[str]], findings: Findings) -> None:
+    """Each column has a cell for each of the items."""
+    each = zip(*(columns[name] for name in findings.columns), strict=True)
+    for cells, item in zip(each, items, strict=False):
+        item.cells = findings.cells.add(cells)

@@ -135,10 +135,8 @@ def _plan(scans: list[tuple[tuple[int, ...], Look]], config: PackConfig, finding
 
 def _windows(looks: list[Look], given: list[str]) -> list[list[float] | None]:
     """CT and 8-bit values mean the same in every scan. Others, such as MRI's, do not."""
-    values, lows = (
-        np.concatenate([look.values for look in looks]),
-        np.median([look.lows for look in looks], 0),
-    )
+    values = np.concatenate([look.values for look in looks])
+    lows = np.median([look.lows for look in looks], 0)
     windows, words = list[list[float] | None](), iter(given)
     try:
         for word in words:
@@ -152,9 +150,8 @@ def _windows(looks: list[Look], given: list[str]) -> list[list[float] | None]:
         raise UserError("intensity takes each or BLACK,WHITE, for all channels or for one after the other.")
     for channel, low in enumerate(() if given else lows):
         black, white = np.quantile(values[:, channel], [0.005, 0.995]).round().tolist()
-        margin = (
-            max(100 - (white - black), 0) / 2
-        )  # or an even organ would leave no room for its surroundings
+        # Or an even organ would leave no room for its surroundings.
+        margin = max(100 - (white - black), 0) / 2
         in_8_bits = [0.0, 255.0] if all(look.is_8_bit for look in looks) else None
         windows.append([black - margin, white + margin] if low < AIR else in_8_bits)
     return windows * (len(lows) // len(windows))

@@ -24,10 +24,8 @@ def fill_defaults(config: TrainConfig, dataset: Dataset, earlier: dict[str, Any]
     if earlier:
         config.band.epsilon = config.band.epsilon or earlier.get("band.epsilon")
         config.model.backbone = config.model.backbone or earlier["model.backbone"]
-        config.data.crop, config.folds = (
-            config.data.crop or earlier.get("data.crop"),
-            config.folds or earlier["folds"],
-        )
+        config.data.crop = config.data.crop or earlier.get("data.crop")
+        config.folds = config.folds or earlier["folds"]
         return
     own_data = bool(config.data.path) and task.labelled and not config.init
     if not config.model.backbone:
@@ -45,10 +43,8 @@ def _lacks_cases(config: TrainConfig, dataset: Dataset, task: type[Task]) -> boo
     """Whether calibration has too few to allow even one error. The default ε for masks adapts to them."""
 
     def units(*splits: str) -> np.ndarray:
-        index, wanted = (
-            np.concatenate(list(map(dataset.index, splits))),
-            [Label.NOT_P, Label.P][task.pixels :],
-        )
+        index = np.concatenate(list(map(dataset.index, splits)))
+        wanted = [Label.NOT_P, Label.P][task.pixels :]
         counts = [
             [len(np.unique(index["group"][own == label])) for label in wanted] for own in labels_of(index).T
         ]

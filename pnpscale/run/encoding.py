@@ -26,7 +26,7 @@ from pnpscale.run.encoder_cut import EncoderCut, shares_to_try
 from pnpscale.run.start import StartingModel
 from pnpscale.sen.cutting import AT_ONCE
 from pnpscale.system.devices import CPU, full_precision
-from pnpscale.system.storage import is_local, locate, write_json, write_whole
+from pnpscale.system.storage import is_local, locate, remove, write_json, write_whole
 
 SAMPLE = 64  # images from which the features' statistics are taken
 CUT = "encoder.json"
@@ -56,6 +56,11 @@ class Encoding:
                 kept = self.cut.get("kept")
                 weights = (cut or self._cut()).encoder(kept).state_dict() if kept else self._whole()
                 write_whole(self._file, safetensors.torch.save(weights))
+
+    def discard(self) -> None:
+        """Once the run is finished, unless the user has named a cache to keep."""
+        if not self.model.config.run.cache:
+            remove(self.folder)
 
     def start(self, device: torch.device, dtype: torch.dtype) -> None:
         """A GPU encodes a view again faster than it could fetch it."""
@@ -94,11 +99,9 @@ class Encoding:
 
     @cached_property
     def _is_cut(self) -> bool:
-        config, plan, budget = (
-            self.model.config,
-            self.model.inputs.preprocessing.encoder,
-            self.model.budgets[0],
-        )
+        config = self.model.config
+        plan = self.model.inputs.preprocessing.encoder
+        budget = self.model.budgets[0]
         if not plan or not self.model.dataset.index("val")["image"]["size"].any():
             return False
         if budget and budget < EncoderPlan(**plan).flops:

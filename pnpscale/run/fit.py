@@ -50,6 +50,8 @@ def _arguments(keys: Mapping[str, Any]) -> list[str]:
 
 def _saved(frame: Any, path: Path) -> Path:
     """A frame's images are named from the current folder, and a file's from its own."""
+    if len(set(frame.columns)) < len(frame.columns):
+        raise UserError("The data frame has several columns of one name. Rename them.")
     columns = [
         [str(Path(cell).absolute()) if cell and "://" not in cell else cell for cell in cells]
         if kind_of(cells[:1000]) == "image"

@@ -83,10 +83,8 @@ class Job:
             config = copy.deepcopy(self.config)
             config.folds, config.seed = 1, count * seed + fold
             config.wandb.group = config.wandb.group or self.folder.name
-            dataset, folder = (
-                Fold.of(self.dataset, train=(POOLED, held_out != fold)),
-                self.folder / "folds" / str(fold),
-            )
+            dataset = Fold.of(self.dataset, train=(POOLED, held_out != fold))
+            folder = self.folder / "folds" / str(fold)
             jobs.append(dataclasses.replace(self, config=config, dataset=dataset, folder=folder, fold=fold))
             vars(jobs[-1])["start"] = self.start  # so they share one encoder
         return jobs
@@ -107,10 +105,8 @@ class Job:
         if rows := self.start.inputs.preprocessing.rows:
             record["data"]["fingerprint"] += f"-{zlib.crc32(repr(rows).encode()):08x}"
         record["band"]["epsilon"], record["folds"] = self.config.band.epsilon, self.config.folds
-        record["model"]["backbone"], record["data"]["crop"] = (
-            self.config.model.backbone,
-            self.config.data.crop,
-        )
+        record["model"]["backbone"] = self.config.model.backbone
+        record["data"]["crop"] = self.config.data.crop
         record["model"]["token_width"] = self.architecture.token_width
         defaults = [key for key in RECIPE_KEYS if record["train"][key] is None]
         record["train"] |= dataclasses.asdict(self.recipe) | {"defaults": defaults}

@@ -99,10 +99,8 @@ class Cutter:
             return hidden
 
         # A probe learns first the directions in which the images differ most, so those count most.
-        generator, features = (
-            torch.Generator().manual_seed(0),
-            self._features.flatten(0, 1),
-        )
+        generator = torch.Generator().manual_seed(0)
+        features = self._features.flatten(0, 1)
         directions = features[torch.randperm(len(features), generator=generator)[:DIRECTIONS]]
         for at, unit in enumerate(self._units):
             unit.probe = partial(watch, at)

@@ -30,9 +30,8 @@ class Claim:
         self._tuning_seed, *self.seeds = range(
             1000 * base.config.seed, 1000 * base.config.seed + settings.seeds + 1
         )
-        self.tuning: dict[
-            str, dict[int, Trial]
-        ] = {}  # by arm, and by steps from the baseline's learning rate
+        # By arm, and by steps from the baseline's learning rate.
+        self.tuning: dict[str, dict[int, Trial]] = {}
         self.arms: dict[str, list[Trial]] = {}
         self.controls: dict[str, Trial] = {}
         # To help out a small test split, each seed is also tested on a fold of the training split.

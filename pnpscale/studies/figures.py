@@ -48,10 +48,8 @@ def frontier(error: str, axes: Axes, table: Columns) -> None:
 
 
 def histories(axes: Axes, table: Columns) -> None:
-    arms, columns = (
-        list(dict.fromkeys(table["arm"])),
-        {name: np.array(values) for name, values in table.items()},
-    )
+    arms = list(dict.fromkeys(table["arm"]))
+    columns = {name: np.array(values) for name, values in table.items()}
     for arm, trial in dict.fromkeys(zip(table["arm"], table["trial"], strict=True)):
         own, label = (columns["trial"] == trial) & (columns["arm"] == arm), arm
         if label in axes.get_legend_handles_labels()[1]:

@@ -18,10 +18,8 @@ def scaling_law(sizes: np.ndarray, errors: np.ndarray) -> dict[str, Any] | None:
     draws = np.random.default_rng(0).integers(len(sizes), size=(RESAMPLES, len(sizes)))
     fits = np.array([_fit(relative[rows], errors[rows]) for rows in [slice(None), *draws]])
     curves = fits[:, :1] + fits[:, 1:2] * grid ** -fits[:, 2:]
-    (floors, _, exponents), band = (
-        np.quantile(fits, [0.025, 0.975], axis=0).T,
-        np.quantile(curves, [0.025, 0.975], axis=0),
-    )
+    floors, _, exponents = np.quantile(fits, [0.025, 0.975], axis=0).T
+    band = np.quantile(curves, [0.025, 0.975], axis=0)
     return {
         "floor": [fits[0, 0], *floors],
         "exponent": [fits[0, 2], *exponents],

@@ -46,9 +46,8 @@ def effect(
     counted = np.square(rest).sum() / ((seeds - 1) * (count - 1) * seeds)
     from_cases = shared**2 * max(table.mean(0).var(ddof=1) - counted, 0) / count
     variance = max(from_seeds + from_cases, 1e-30)
-    freedom = variance**2 / max(
-        from_seeds**2 / (seeds - 1) + from_cases**2 / (count - 1), 1e-60
-    )  # Satterthwaite
+    # Satterthwaite's.
+    freedom = variance**2 / max(from_seeds**2 / (seeds - 1) + from_cases**2 / (count - 1), 1e-60)
     margin = stats.t.ppf(1 - alpha / len(LEVERS), freedom) * variance**0.5
     return Effect(float(value), float(value - margin), float(value + margin), seeds)
 

@@ -46,9 +46,8 @@ class Trial:
     arm: str
     seed: int
     changes: Mapping[str, Any]
-    held_out: np.ndarray | None = dataclasses.field(
-        default=None, compare=False
-    )  # training cases that it is tested on
+    # The training cases that it is tested on.
+    held_out: np.ndarray | None = dataclasses.field(default=None, compare=False)
 
     @property
     def folder(self) -> UPath:

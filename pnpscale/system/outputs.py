@@ -19,6 +19,7 @@ from pnpscale.system.storage import (
     make_folder,
     read_chunks,
     real_path,
+    remove,
     write_json,
 )
 from pnpscale.system.workers import Workers
@@ -65,25 +66,20 @@ def replacing(
             write_json(ledger, {name: old.get(name, []) + new.get(name, []) for name in old | new})
             _swap(staged, out, earlier_names)
             write_json(ledger, new)
-        _remove(out / f".{first}.work")
+        remove(out / f".{first}.work")
 
 
 @contextmanager
 def _staging(out: UPath, first: str, workers: Workers | None) -> Iterator[UPath]:
     """One process fills a local folder faster than a store."""
     for abandoned in [path for path in out.iterdir() if path.name.startswith(f".{first}.staged-")]:
-        _remove(abandoned)
+        remove(abandoned)
     with tempfile.TemporaryDirectory() as local:
         folder = out / f".{first}.staged-{secrets.token_hex(8)}" if workers or is_local(out) else UPath(local)
         try:
             yield folder
         finally:
-            _remove(folder)
-
-
-def _remove(path: UPath) -> None:
-    if path.exists():
-        path.fs.rm(path.path, recursive=True)
+            remove(folder)
 
 
 def written_names(out: UPath, names: Sequence[str]) -> list[str]:
@@ -113,7 +109,7 @@ def _swap(staged: UPath, out: UPath, names: list[str]) -> None:
         if is_local(out) and (out / name).exists():
             (out / name).replace(staged.with_name(secrets.token_hex(8)))
         else:
-            _remove(out / name)
+            remove(out / name)
     for name in reversed(names):
         if is_local(out) and (staged / name).exists():
             (staged / name).replace(out / name)

@@ -1,14 +1,17 @@
-"""Arrays that are kept out of memory."""
+"""Arrays and other values that are kept out of memory."""
 
 import io
 import math
 import os
+import pickle
 import tempfile
 import threading
 import uuid
 import weakref
+from array import array
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from upath import UPath
@@ -73,3 +76,42 @@ class DiskRows:
         if (np.diff(numbers) == 1).all():
             runs = [(size * len(numbers), int(numbers[0]) * size)]
         return np.frombuffer(b"".join([os.pread(file, *run) for run in runs]), self._row)
+
+
+class DiskList[Value]:
+    """Values by their numbers, in a nameless file. Another process gets none of them."""
+
+    def __init__(self) -> None:
+        self._file, self._ends = tempfile.TemporaryFile(), array("q", [0])  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def add(self, value: Value) -> int:
+        self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(value)))
+        return len(self._ends) - 2
+
+    def __getitem__(self, number: int) -> Value:
+        self._file.flush()
+        start, end = self._ends[number : number + 2]
+        return pickle.loads(os.pread(self._file.fileno(), end - start, start))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+
+class Loaded[Value](Mapping[str, Value]):
+    """Each value is loaded when it is asked for, and is not kept."""
+
+    def __init__(self, names: Collection[str], load: Callable[[str], Value]) -> None:
+        self._names, self._load = dict.fromkeys(names), load
+
+    def __getitem__(self, name: str) -> Value:
+        return self._load(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

@@ -9,7 +9,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
 
 from upath import UPath
 from upath.implementations.cloud import CloudPath
@@ -126,12 +126,27 @@ def write_json(path: UPath, content: Any) -> None:
 
 
 def write_csv(path: UPath, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    text = io.StringIO()
-    csv.writer(text).writerows(
+    _write_rows(text := io.StringIO(), header, rows)
+    write_whole(path, text.getvalue().encode())
+
+
+def stream_csv(path: UPath, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    """For a table of any size, in a folder that nobody reads yet."""
+    with path.open("w", encoding="utf-8", newline="") as file:
+        _write_rows(file, header, rows)
+
+
+def _write_rows(file: IO[str], header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    csv.writer(file).writerows(
         [csv_text(cell) if isinstance(cell, str) else cell for cell in row]
         for row in itertools.chain([header], rows)
     )
-    write_whole(path, text.getvalue().encode())
+
+
+def remove(path: UPath) -> None:
+    """A file or a folder, if it is there."""
+    if path.exists():
+        path.fs.rm(path.path, recursive=True)
 
 
 def csv_text(text: str) -> str:

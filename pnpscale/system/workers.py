@@ -32,7 +32,7 @@ class Workers:
     def __init__(self, count: int | None = None) -> None:
         self.count = count or usable_cores()
         self.worth_processes = False  # starting them takes about half a second
-        self._pools: dict[bool, Executor] = {}
+        self._pools: dict[tuple[int, bool], Executor] = {}
 
     @contextmanager
     def started(self, folder: UPath, inputs: Sequence[str] = ()) -> Iterator[None]:
@@ -68,16 +68,16 @@ class Workers:
             yield pending.popleft().result()
 
     def _pool(self) -> Executor:
-        in_processes = self.count > 1 and self.worth_processes
-        if in_processes not in self._pools:
+        kind = self.count, self.count > 1 and self.worth_processes
+        if kind not in self._pools:
             context = multiprocessing.get_context("spawn")  # s3fs hangs after a fork
-            self._pools[in_processes] = pool = (
+            self._pools[kind] = pool = (
                 ProcessPoolExecutor(self.count, context, _serve_parent)
-                if in_processes
+                if kind[1]
                 else ThreadPoolExecutor(self.count)
             )
             self._lifetime.callback(pool.shutdown, cancel_futures=True)
-        return self._pools[in_processes]
+        return self._pools[kind]
 
 
 def overlapped[Item, Result](

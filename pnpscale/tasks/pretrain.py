@@ -35,10 +35,8 @@ class Pretrain(Task):
     @classmethod
     def configured(cls, config: TrainConfig, tokenizers: Mapping[str, Tokenizer]) -> "Pretrain":
         """A backbone may take no other size, and a row has no crops."""
-        ssl, any_size = (
-            cast(PretrainConfig, config).ssl,
-            all(each.learns_convolutions for each in tokenizers.values()),
-        )
+        ssl = cast(PretrainConfig, config).ssl
+        any_size = all(each.learns_convolutions for each in tokenizers.values())
         return cls(prototypes=ssl.prototypes if ssl.kind == "dino" else 0, crops=ssl.crops if any_size else 0)
 
     def layers(self, model: Architecture) -> dict[str, Layer]:

@@ -74,9 +74,8 @@ class TiledScorer(Scorer):
         lacking = [max(tile - side, 0) for tile, side in zip(self._tile, shape, strict=True)]
         inside = [slice(each // 2, each // 2 + side) for each, side in zip(lacking, shape, strict=True)]
         padding = [end for each in reversed(lacking) for end in (each // 2, each - each // 2)]
-        return {"images": functional.pad(batch["images"], [0, 0, *padding])} if any(
-            lacking
-        ) else batch, inside
+        padded = {"images": functional.pad(batch["images"], [0, 0, *padding])} if any(lacking) else batch
+        return padded, inside
 
     def _windows(self, shape: Sequence[int]) -> list[tuple[slice, ...]]:
         return list(itertools.product(*map(_spans, shape, self._tile)))

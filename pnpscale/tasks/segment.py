@@ -144,10 +144,8 @@ class Segment(Answering):
         self, logits: Tensor, labels: Tensor, reader: Subset | SplitReader, samples: np.ndarray, question: int
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """One at a time, at their files' size as far as the pack has that."""
-        has_whole, masks = (
-            "truth" in (reader.index.dtype.names or ()),
-            Masks(reader.dataset.preprocessing.shape, 1),
-        )
+        has_whole = "truth" in (reader.index.dtype.names or ())
+        masks = Masks(reader.dataset.preprocessing.shape, 1)
         for at, (content,) in enumerate(reader.members(samples, "truth" if has_whole else "mask")):
             truth = decompressed(bytes(content)) if has_whole else masks.whole(content, reader.dataset)
             truth = truth[question] if self.questions > 1 else truth

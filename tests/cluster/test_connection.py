@@ -4,6 +4,7 @@ from pnpscale.cluster.connection import on_cluster
 from pnpscale.config.cluster import ClusterConfig
 from pnpscale.config.deploy import PredictConfig
 from pnpscale.config.paths import job_location, leave_job_directory
+from pnpscale.config.train import RunConfig, TrainConfig
 from pnpscale.system.errors import UserError
 
 
@@ -30,5 +31,7 @@ def test_a_jobs_outputs_stay_out_of_its_temporary_directory(monkeypatch, tmp_pat
         "sent",
         "memory://bucket/predictions",
     )
+    leave_job_directory(training := TrainConfig(run=RunConfig(cache="tokens")))
+    assert training.run.cache == "memory://bucket/tokens"
     with pytest.raises(UserError, match="temporary directory"):
         job_location("/tmp/ray/session_1/runtime_resources/working_dir_files/_ray_pkg_1/runs")

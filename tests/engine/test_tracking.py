@@ -43,9 +43,10 @@ def test_one_run_per_job_continues_on_resume_and_holds_nothing_private(two_ranks
     assert not list(tmp_path.glob("wandb/*/files/media/images"))
 
 
-def test_the_path_of_an_earlier_run_is_not_sent(one_rank, phantoms, tmp_path):
+def test_the_paths_of_an_earlier_run_and_of_a_cache_are_not_sent(one_rank, phantoms, tmp_path):
     earlier = one_rank.train(phantoms, tmp_path / "secret-cohort", "train.steps=2")
-    one_rank.run(train, job(phantoms, tmp_path / "run", *RUN, f"init={earlier}"), {"WANDB_MODE": "offline"})
+    keys = f"init={earlier}", f"run.cache={earlier}-cache"
+    one_rank.run(train, job(phantoms, tmp_path / "run", *RUN, *keys), {"WANDB_MODE": "offline"})
     (content,) = sent(tmp_path / "run")
     assert b"backbone" in content
     assert b"secret-cohort" not in content

@@ -17,7 +17,7 @@ from pnpscale.decode.images import load_image
 from pnpscale.decode.labels import label_key
 from pnpscale.decode.numbers import readings
 from pnpscale.decode.pixels import Scale
-from pnpscale.decode.tables import read_table
+from pnpscale.decode.tables import read_blocks
 from pnpscale.inputs.combined import Inputs
 from pnpscale.packing.classes import classes_in_cells
 from pnpscale.packing.patients import patient_columns
@@ -287,7 +287,7 @@ def test_a_merged_cell_counts_for_each_of_its_rows(tmp_path):
     for cells in ("B2:C2", "B4:B6", "B7:B9", "B10:B14", "A1:A3", "F4:F20"):
         book.active.merge_cells(cells)
     book.save(tmp_path / "t.xlsx")
-    table = read_table(list_files(str(tmp_path / "t.xlsx"))[0], ["patient", "visit"])
+    (table,) = read_blocks(list_files(str(tmp_path / "t.xlsx"))[0], ["patient", "visit"])
     assert list(map(list, zip(*table.columns.values(), strict=True))) == visits
 
 

@@ -1,5 +1,6 @@
 import csv
 import re
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -239,3 +240,30 @@ def test_a_table_read_in_blocks_gives_the_same_cells(tmp_path, monkeypatch):
     ]
     assert len(list(blocks())) == 4
     assert found == [(f"a.csv:{at}", {"dose": 1.25 if at < 10 else 0.5}) for at in range(1, 11)]
+
+
+def test_a_table_is_packed_alike_in_any_blocks(tmp_path, monkeypatch):
+    path = write_table(tmp_path / "t.csv", clinic())
+    whole = pack_table(path, tmp_path / "whole", *KEYS)
+    monkeypatch.setattr("pnpscale.decode.tables._BLOCK_CELLS", 50)
+    in_blocks = pack_table(path, tmp_path / "blocks", *KEYS)
+    for file in whole.root.iterdir():
+        assert (in_blocks.root / file.name).read_bytes() == file.read_bytes(), file.name
+
+
+def test_the_cells_of_a_table_stay_out_of_memory(tmp_path, monkeypatch):
+    """As Python's strings and numbers they would take over 100 bytes each."""
+    monkeypatch.setattr("pnpscale.decode.tables._BLOCK_CELLS", 5000)
+    monkeypatch.setattr("pnpscale.packing.shards.LEAST_SHARD_BYTES", 2**16)
+    monkeypatch.setattr("pnpscale.packing.column_kinds._SAMPLE", 25)
+    values = np.random.default_rng(0).integers(10, 30, (1500, 100)) / 2
+    rows = [{f"x{at}": cell for at, cell in enumerate(row)} | {"label": int(row[0] > 9)} for row in values]
+    keys = "positive=1", "workers=1"
+    pack_table(write_table(tmp_path / "few.csv", rows[:100]), tmp_path / "few", *keys)  # for the imports
+    path = write_table(tmp_path / "t.csv", rows)
+    tracemalloc.start()
+    try:
+        pack_table(path, tmp_path / "out", *keys)
+        assert tracemalloc.get_traced_memory()[1] < 50 * values.size
+    finally:
+        tracemalloc.stop()

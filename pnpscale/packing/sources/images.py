@@ -26,7 +26,7 @@ from pnpscale.packing.sources.mask_pairs import pair_masks
 from pnpscale.packing.sources.medmnist import read_medmnist
 from pnpscale.packing.sources.outlines import DrawnMask, outlined_items
 from pnpscale.packing.sources.webdataset import read_shards
-from pnpscale.packing.subgroups import keep_columns
+from pnpscale.packing.subgroups import keep_cells, subgroup_columns
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import locate
@@ -75,7 +75,8 @@ def find_items(files: list[SourceFile], config: PackConfig, findings: Findings) 
             item.split = None
     keys = dict.fromkeys(key for _, row in rows for key in row)
     columns = {key: [row.get(key, "") for _, row in rows] for key in keys}
-    keep_columns([item for item, _ in rows], columns, findings)
+    findings.columns = subgroup_columns(columns)
+    keep_cells((item for item, _ in rows), columns, findings)
     if config.group != "none":
         columns = {key: cells for key, cells in columns.items() if key not in taken}
         named = [column_key(config.group)] if config.group else patient_columns(columns)
@@ -106,10 +107,10 @@ def _items(files: list[SourceFile], config: PackConfig, findings: Findings) -> t
             if config.task == "segment"
             else []
         )
-        items, packed = (
-            drawn or _image_items(_with_volumes(images, ending(*TABLE_SUFFIXES), config), config, findings),
-            images + ending(".json") * bool(drawn),
+        items = drawn or _image_items(
+            _with_volumes(images, ending(*TABLE_SUFFIXES), config), config, findings
         )
+        packed = images + ending(".json") * bool(drawn)
     elif shards or len(arrays) == 1:
         rows = read_shards(shards, config.mask_name, findings) if shards else read_medmnist(arrays[0])
         items, packed = [item for item, _ in rows], shards or arrays

@@ -130,9 +130,8 @@ def _divide(
         above, key=lambda at: (bool(_ID_HEADING.search(fold(lines[at][column]))), sum(map(bool, lines[at])))
     )
     width = max(place for place, cell in enumerate(lines[at]) if cell) + 1
-    return [column_key(cell) or str(place + 1) for place, cell in enumerate(lines[at][:width])], lines[
-        at + 1 :
-    ]
+    header = [column_key(cell) or str(place + 1) for place, cell in enumerate(lines[at][:width])]
+    return header, lines[at + 1 :]
 
 
 def _narrow(found: list[Item], text: str, split: str | None, table: str) -> list[Item]:

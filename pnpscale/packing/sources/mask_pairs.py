@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 
 from pnpscale.decode.files import SourceFile, fold, without_suffix
-from pnpscale.packing.items import split_named
+from pnpscale.packing.items import shared_names, split_named
 
 _MASK_WORDS = (
     r"masks?|segs?|segmentations?|segmentationclass|labels?|annotations?|gt|ground[ _-]?truths?|trimaps?"
@@ -31,7 +31,7 @@ def pair_masks(
     mask_affix = _affix(_words(mask_name), rf"(?:{_BREAK}*\(?\d+\)?)?")
     mask_folder = re.compile(rf"(?:^|{_BREAK})(?:{_words(mask_name)})(?:$|{_BREAK}|tr$|ts$)")
     paths = {file: fold(without_suffix(file.name)).split("/") for file in files}
-    shared = set.intersection(*map(set, {tuple(path[:-1]) for path in paths.values()}))
+    shared = shared_names(path[:-1] for path in paths.values())
 
     def is_mask(path: list[str]) -> bool:
         *folders, stem = path

@@ -73,10 +73,8 @@ def outlined_items(
     items = {image.name: Item(image.name, image) for image in images}
     names, by_name = ImageNames(items), len({table_split(file.name) for file, *_ in described}) > 1
     for file, name, extent, regions in described:
-        split, beside = (
-            table_split(file.name),
-            posixpath.join(posixpath.dirname(file.name), PureWindowsPath(name).name),
-        )
+        split = table_split(file.name)
+        beside = posixpath.join(posixpath.dirname(file.name), PureWindowsPath(name).name)
         found = (
             names.find(beside)
             or names.find(name)
@@ -104,10 +102,8 @@ def _described(file: SourceFile) -> list[tuple[str, tuple[int, int], list[tuple[
             return [(content["imagePath"], (content["imageHeight"], content["imageWidth"]), regions)]
         if not (isinstance(content, dict) and {"images", "annotations", "categories"} <= content.keys()):
             return []
-        classes, by_image = (
-            {each["id"]: str(each["name"]) for each in content["categories"]},
-            defaultdict(list),
-        )
+        classes = {each["id"]: str(each["name"]) for each in content["categories"]}
+        by_image = defaultdict(list)
         for region in content["annotations"]:
             by_image[region["image_id"]].append((classes[region["category_id"]], region))
         return [

@@ -1,16 +1,19 @@
 """Tables whose rows are the cases, to items with their cells, images, classes, patients and splits."""
 
+import sys
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from pnpscale.config.pack import PackConfig
+from pnpscale.data.identity import digest
 from pnpscale.data.row_encoding import RowEncoding
-from pnpscale.decode.cells import read_cells
+from pnpscale.decode.cells import Cells, read_cells
 from pnpscale.decode.files import SourceFile, is_image
 from pnpscale.decode.image_names import ImageFinder
-from pnpscale.decode.tables import Table, column_key, read_table, tables_among
+from pnpscale.decode.tables import Table, blocks_on_disk, column_key, tables_among
 from pnpscale.packing.column_kinds import choose_kinds
 from pnpscale.packing.duplicates import numbered
 from pnpscale.packing.items import Findings, Item
@@ -23,9 +26,10 @@ from pnpscale.packing.sources.annotations import (
 )
 from pnpscale.packing.sources.images import named_tables
 from pnpscale.packing.sources.label_tables import SPLIT_COLUMNS, table_split
-from pnpscale.packing.subgroups import keep_columns
+from pnpscale.packing.subgroups import keep_cells, subgroup_columns
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
+from pnpscale.system.spool import DiskList, Loaded
 
 _MOST_CLASSES = 20  # of a column that could be the label without being named
 
@@ -61,50 +65,56 @@ def find_rows(
     if config.task == "segment":
         raise UserError("task=segment takes images and masks, not the rows of a table.")
     findings.noun = "rows"
-    tables = [read_table(file, _expected(config)) for file in sources]
-    # A contest gives its test rows without the label, and nothing can be measured on those.
-    widest = max((table.columns.keys() for table in tables), key=len)
-    unlabelled = {
-        at
-        for at, table in enumerate(tables)
-        if table.columns.keys() < widest
-        and len(lacking := widest - table.columns.keys()) == 1
-        and (
-            lacking <= {column_key(config.label_column or ""), *LABEL_COLUMNS}
-            or table_split(table.name) == "test"
-        )
-    }
-    for at in sorted(unlabelled, reverse=True):
-        findings.note(f"{sources[at].name} has no labels, and was passed over. predict can answer it.")
-        del sources[at], tables[at]
-    if odd := [table for table in tables if table.columns.keys() != tables[0].columns.keys()]:
-        differing = short_list(odd[0].columns.keys() ^ tables[0].columns.keys())
-        raise UserError(
-            f"{tables[0].name} and {odd[0].name} differ in the columns {differing}. Pack one table."
-        )
-    columns = {name: [cell for table in tables for cell in table.columns[name]] for name in tables[0].columns}
-    by_name = len({table_split(table.name) for table in tables}) > 1
-    each = [
-        [
-            Item(table.source(row), None, split=table_split(table.name) if by_name else None)
-            for row in range(len(table))
+    tables = _labelled({file: blocks_on_disk(file, _expected(config)) for file in sources}, config, findings)
+    blocks = [block for own in tables.values() for block in own]
+    columns = Loaded(blocks[0].columns, lambda name: [cell for own in blocks for cell in own.columns[name]])
+    splits = {file: table_split(file.name) for file in tables}
+    by_name = len(set(splits.values())) > 1
+    each = {
+        file: [
+            [
+                Item(block.source(row), None, split=splits[file] if by_name else None)
+                for row in range(len(block))
+            ]
+            for block in own
         ]
-        for table in tables
-    ]
-    items = [item for own in each for item in own]
-    keep_columns(items, columns, findings)
+        for file, own in tables.items()
+    }
+    items = [item for of_file in each.values() for own in of_file for item in own]
+    findings.columns = subgroup_columns(columns)
     schema = Schema(*choose_kinds(columns, _describe(items, columns, config, findings), config, findings))
     if not schema.columns("image") and any(map(is_image, files)):
         raise UserError(f"{config.source} holds images. Say which column names them with image_column=.")
-    for file, table, own in zip(sources, tables, each, strict=True):
-        for item, (*_, cells, fault) in zip(
-            own, read_cells([table].copy, schema.kinds, config.decimal), strict=True
-        ):
-            item.row = cells
-            findings.problems += [(item.name, fault)] if fault else []
-        for name in schema.columns("image"):
-            _find_images(own, table, name, ImageFinder(file, files), schema, findings)
+    rows = DiskList[Cells]()
+    for file, own in tables.items():
+        read = read_cells(own.copy, schema.kinds, config.decimal)
+        finder = ImageFinder(file, files)
+        for block, members in zip(own, each[file], strict=True):
+            keep_cells(members, block.columns, findings)
+            for item, (*_, cells, fault) in zip(members, read, strict=False):
+                item.rows, item.row_number = rows, rows.add(cells)
+                findings.problems += [(item.name, fault)] if fault else []
+            for name in schema.columns("image"):
+                _find_images(members, block, name, finder, schema, findings)
     return items, schema
+
+
+def _labelled(
+    tables: dict[SourceFile, list[Table]], config: PackConfig, findings: Findings
+) -> dict[SourceFile, list[Table]]:
+    """A contest gives its test rows without the label, and nothing can be measured on those."""
+    names = {file: set(blocks[0].columns) for file, blocks in tables.items()}
+    widest, labels = max(names.values(), key=len), {column_key(config.label_column or ""), *LABEL_COLUMNS}
+    for file, own in list(names.items()):
+        lacks_one = own < widest and len(widest - own) == 1
+        if lacks_one and (widest - own <= labels or table_split(file.name) == "test"):
+            findings.note(f"{file.name} has no labels, and was passed over. predict can answer it.")
+            del names[file]
+    first, *others = names
+    if odd := [file for file in others if names[file] != names[first]]:
+        differing = short_list(names[odd[0]] ^ names[first])
+        raise UserError(f"{first.name} and {odd[0].name} differ in the columns {differing}. Pack one table.")
+    return {file: tables[file] for file in names}
 
 
 def _expected(config: PackConfig) -> set[str]:
@@ -120,7 +130,7 @@ def _expected(config: PackConfig) -> set[str]:
 
 
 def _describe(
-    items: list[Item], columns: dict[str, list[str]], config: PackConfig, findings: Findings
+    items: list[Item], columns: Mapping[str, Sequence[str]], config: PackConfig, findings: Findings
 ) -> set[str]:
     """Give the items their split, label and patient. Returns the columns that those came from."""
     given = [column_key(name) for name in (config.label_column, config.split_column, config.group) if name]
@@ -128,19 +138,16 @@ def _describe(
         raise UserError(f"There is no column '{unknown[0]}'. The columns are: {short_list(columns, 40)}.")
     inputs = set(map(column_key, config.text_column + config.columns + config.categorical))
     patients = [name for name in patient_columns(columns) if name not in (*inputs, *given, *LABEL_COLUMNS)]
-    wanted = [
-        name
-        for name, cells in columns.items()
-        if name in (*given, *map(column_key, config.questions))
-        or (
-            name not in inputs
-            and (
-                name in (*LABEL_COLUMNS, *SPLIT_COLUMNS, *patients)
-                or (not config.label_column and len(set(cells)) <= _MOST_CLASSES)
-            )
-        )
-    ]
-    rows = [(item, {name: columns[name][at] for name in wanted}) for at, item in enumerate(items)]
+    named = {*given, *map(column_key, config.questions)}
+    usual = {*LABEL_COLUMNS, *SPLIT_COLUMNS, *patients}
+    has_label = any(name in columns for name in set(LABEL_COLUMNS) - inputs - named)
+    searched = not config.label_column and (config.questions or not has_label)
+    rows = [(item, dict[str, str]()) for item in items]
+    for name, cells in columns.items():
+        could_serve = name in usual or (searched and len(set(cells)) <= _MOST_CLASSES)
+        if name in named or (could_serve and name not in inputs):
+            for (_, row), cell in zip(rows, cells, strict=True):
+                row[name] = sys.intern(cell)
     taken = {splits_from_rows(rows, config, findings)}
     if config.labels != ["none"] and (
         config.positive or config.questions or config.label_column or set(LABEL_COLUMNS) & set(columns)
@@ -176,11 +183,11 @@ def _find_images(
 
 def mark_repeats(items: list[Item], first_number: int) -> None:
     """Rows without an image are duplicates if their inputs are equal, unless few kinds of row exist."""
-    keys = [" ".join(repr(item.row).casefold().split()) for item in items]
+    keys = [digest(" ".join(repr(item.row).casefold().split()).encode()) for item in items]
     counts = Counter(keys)
     by_chance = len(counts) < len(keys) / 2
     most = 0 if by_chance else max(12, len(keys) // 10)
-    numbers = numbered([key if counts[key] <= most else at for at, key in enumerate(keys)])
+    numbers = numbered(key if counts[key] <= most else item for item, key in zip(items, keys, strict=True))
     for item, number in zip(items, numbers.tolist(), strict=True):
         item.duplicate_set = item.similar_set = first_number + number
 
@@ -191,9 +198,9 @@ def fit_encoding(
     """None if the table only names images."""
     if not schema.columns("number", "category", "text"):
         return None
-    training = [item.row or {} for item in items if item.split == "train"]
+    training = [item for item in items if item.split == "train"]
     encoding = RowEncoding.fit(
-        [training[at] for at in np.random.default_rng(0).permutation(len(training))],
+        (training[at].row or {} for at in np.random.default_rng(0).permutation(len(training))),
         {name: schema.kinds[name] == "number" for name in schema.columns("number", "category")},
         schema.columns("text"),
         config.text_length,
@@ -202,7 +209,7 @@ def fit_encoding(
         decimal=config.decimal,
     )
     if encoding.texts:
-        cut = encoding.count_cut([item.row or {} for item in items])
+        cut = encoding.count_cut(item.row or {} for item in items)
         (findings.warn if cut > len(items) / 100 else findings.note)(
             f"Texts are read up to text_length={encoding.words} subwords, "
             f"and usually have {encoding.usual_words}. {cut:,} of {len(items):,} are cut."
