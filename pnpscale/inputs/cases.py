@@ -155,7 +155,8 @@ def _from_mappings(
 
 
 def _id(table: Table, row: int, encoding: RowEncoding) -> str | None:
-    return table.columns[encoding.id_column][row] if encoding.id_column in table.columns else None
+    name = encoding.id_column or ""
+    return table.columns[name][row] if name in table.columns else None
 
 
 def _pixels(item: Any) -> np.ndarray:

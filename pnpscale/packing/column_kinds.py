@@ -100,7 +100,7 @@ def _check(kinds: Mapping[str, str], findings: Findings) -> None:
 def column_aucs(items: list[Item], kinds: Mapping[str, str], findings: Findings) -> dict[str, float]:
     """How well each field alone tells the label, within the training split."""
     cases = [item for item in items if item.split == "train" and item.label <= Label.P][: 4 * _SAMPLE]
-    positive, aucs = np.array([item.label == Label.P for item in cases]), {}
+    positive, aucs = np.array([item.label == Label.P for item in cases]), dict[str, float]()
     if positive.all() or not positive.any():
         return aucs
     rows = [list(map((item.row or {}).get, kinds)) for item in cases]
