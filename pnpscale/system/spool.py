@@ -65,7 +65,7 @@ class DiskRows:
 
     def extend(self, rows: np.ndarray) -> None:
         self._row, self._count = np.dtype((rows.dtype, rows.shape[1:])), self._count + len(rows)
-        rows.tofile(self._file)
+        self._file.write(rows.tobytes())
 
     def __len__(self) -> int:
         return self._count
