@@ -1,5 +1,6 @@
 """A function over bytes on Ray Data, which spreads the tasks and repeats those that get lost."""
 
+import gc
 import logging
 import sys
 import time
@@ -53,6 +54,9 @@ class RayData:
         )
         said = time.monotonic()
         for done in range(1, len(blocks) + 1):
+            # While its object store is full, Ray collects garbage often, and would walk every case's record.
+            gc.collect()
+            gc.freeze()
             following = in_background(partial(next, rows))
             while not wait([following], LOOK_SECONDS).done:
                 self._watch()
