@@ -68,12 +68,13 @@ class Workers:
             yield pending.popleft().result()
 
     def _pool(self) -> Executor:
-        kind = self.count, self.count > 1 and self.worth_processes
+        in_processes = self.count > 1 and self.worth_processes
+        kind = self.count, in_processes  # the count falls for large volumes
         if kind not in self._pools:
             context = multiprocessing.get_context("spawn")  # s3fs hangs after a fork
             self._pools[kind] = pool = (
                 ProcessPoolExecutor(self.count, context, _serve_parent)
-                if kind[1]
+                if in_processes
                 else ThreadPoolExecutor(self.count)
             )
             self._lifetime.callback(pool.shutdown, cancel_futures=True)
