@@ -60,9 +60,8 @@ def timed(sources: Path, folder: Path, kind: str, count: int) -> dict[str, dict[
     }
     programs = {name: ["-m", *f"pnpscale.{name}".split(), *keys] for name, keys in commands.items()} | {
         "load and predict, in Python": ["-c", PREDICT, f"{folder}/train", str(path)],
+        "fit, in Python": ["-c", FIT, str(path), f"{folder}/fit"],
     }
-    if count == USUAL[kind]:  # it only adds a constant to pack and train
-        programs["fit, in Python"] = ["-c", FIT, str(path), f"{folder}/fit"]
     return {name: saved(folder / f"{name}.json", watched, *line) for name, line in programs.items()}
 
 
@@ -72,7 +71,7 @@ def main(sources: Path, out: Path, kinds: list[str]) -> None:
         sizes = [timed(sources, out / f"commands/{kind}-{count}", kind, count) for count in counts]
         table("Command", *(f"{unit}, {count:,} {kind}" for count in counts for unit in ("Seconds", "GiB")))
         for name in sizes[0]:
-            row(name, *(figure for cells in sizes for figure in cells.get(name, {}).values()))
+            row(name, *(figure for cells in sizes for figure in cells[name].values()))
 
 
 if __name__ == "__main__":
