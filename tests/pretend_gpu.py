@@ -5,6 +5,7 @@ concurrent streams and no NCCL.
 """
 
 import contextlib
+import sys
 import threading
 import traceback
 import weakref
@@ -35,10 +36,11 @@ class Card:
         self.peak = max(self.peak, self.allocated)
 
     def wait(self, *_):
-        stack = reversed(traceback.extract_stack())
-        self.waits.append(
-            next(at.name for at in stack if at.filename != __file__ and "/torch/" not in at.filename)
+        callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+        ours = (
+            each for each in callers if each.co_filename != __file__ and "/torch/" not in each.co_filename
         )
+        self.waits.append(next(ours).co_name)
 
     def pin(self, tensor):
         self.pinning_threads.add(threading.current_thread().name)

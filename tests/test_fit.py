@@ -33,3 +33,5 @@ def test_a_mistake_is_an_ordinary_exception(tmp_path):
         pnpscale.fit(frame, tmp_path, **{"train.step": 1})
     with pytest.raises(pnpscale.UserError, match=r"^positive=sick is not one of the classes"):
         pnpscale.fit(frame, tmp_path, label_column="Outcome", positive="sick")
+    with pytest.raises(pnpscale.UserError, match="several columns named outcome"):
+        pnpscale.fit(pd.concat([frame, frame["Outcome"]], axis=1), tmp_path, positive="ill")

@@ -16,9 +16,10 @@ ROOT, LIMIT = Path(__file__).parents[2], 50 * 2**20
 CODE = ("pnpscale", "configs", "tests", "benchmarks", "pyproject.toml")
 # Without what they depend on, which would bring torch. Ray is too large, and the kit trains without it.
 LIBRARIES = """annotated-types antlr4-python3-runtime braceexpand cloudpickle deepspeed einops hjson
-hydra-core iniconfig joblib msgpack narwhals numpy omegaconf packaging pathlib-abc pillow pluggy psutil
-py-cpuinfo pydantic pydantic-core pygments pytest pytest-timeout pyyaml safetensors scikit-learn scipy
-threadpoolctl timm tokenizers tqdm typing-extensions typing-inspection universal-pathlib webdataset zlib-ng"""
+hydra-core iniconfig joblib markdown-it-py mdurl msgpack narwhals numpy omegaconf packaging pathlib-abc pillow
+pluggy psutil py-cpuinfo pydantic pydantic-core pygments pytest pytest-timeout pyyaml rich safetensors
+scikit-learn scipy threadpoolctl timm tokenizers tqdm typing-extensions typing-inspection universal-pathlib
+webdataset zlib-ng"""
 XZ = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 9}]  # the first is for machine code
 UNUSED = """*/**/tests */**/*.pyi bin deepspeed/ops/csrc scipy/io sklearn/datasets sklearn/ensemble PIL/_avif*
 pillow.libs/libavif* torchvision.libs/lib[!c]* torchvision/image.so timm/data/_info"""

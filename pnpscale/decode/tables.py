@@ -89,7 +89,7 @@ def read_blocks(file: SourceFile, expected: Collection[str]) -> Iterator[Table]:
     at = _header(top, is_expected)
     header = _trimmed(top[at])
     others = (row for row in itertools.chain(top[at + 1 :], rows) if row != top[at])
-    keys, first = _keys(file.name, header), 0
+    keys, first = distinct_keys(file.name, header), 0
     while body := list(itertools.islice(others, _BLOCK_CELLS // len(header) + 1)):
         padded = itertools.chain(
             itertools.zip_longest(*body, fillvalue=""), itertools.repeat([""] * len(body))
@@ -118,7 +118,7 @@ def blocks_on_disk(file: SourceFile, expected: Collection[str]) -> list[Table]:
 
 def table_of(name: str, columns: Mapping[Any, Iterable[Any]]) -> Table:
     """From Python values."""
-    keys = _keys(name, list(map(str, columns)))
+    keys = distinct_keys(name, columns)
     return Table(
         name, {key: list(map(_as_text, cells)) for key, cells in zip(keys, columns.values(), strict=True)}
     )
@@ -270,8 +270,8 @@ def _trimmed(row: list[str]) -> list[str]:
     return row[: max((place for place, cell in enumerate(row) if cell), default=0) + 1]
 
 
-def _keys(name: str, header: list[str]) -> list[str]:
-    keys = [column_key(cell) or f"unnamed_{place + 1}" for place, cell in enumerate(header)]
+def distinct_keys(name: str, header: Iterable[Any]) -> list[str]:
+    keys = [column_key(str(cell)) or f"unnamed_{place + 1}" for place, cell in enumerate(header)]
     if repeated := [key for key, count in Counter(keys).items() if count > 1]:
         raise UserError(
             f"{name} has several columns named {short_list(repeated)}. Rename them, or add a header row."

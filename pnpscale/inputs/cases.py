@@ -17,7 +17,15 @@ from pnpscale.decode.cells import is_missing, kind_of, read_cells
 from pnpscale.decode.files import SourceFile, is_image, is_litter, list_files
 from pnpscale.decode.image_names import ImageFinder
 from pnpscale.decode.images import is_picture
-from pnpscale.decode.tables import TABLE_SUFFIXES, Table, column_key, read_blocks, table_of, tables_among
+from pnpscale.decode.tables import (
+    TABLE_SUFFIXES,
+    Table,
+    column_key,
+    distinct_keys,
+    read_blocks,
+    table_of,
+    tables_among,
+)
 from pnpscale.inputs.base import Case
 from pnpscale.render.text import short_list
 from pnpscale.system.errors import UserError
@@ -78,6 +86,7 @@ def _under(source: str, cases: Iterable[Case]) -> Iterator[Case]:
 def row_cases(inputs: Any, encoding: RowEncoding, decimal: str | None) -> Iterator[Case]:
     """From tables, a data frame or mappings. A model of one text alone also takes a list of texts."""
     if hasattr(inputs, "columns") and hasattr(inputs, "to_dict"):
+        _refuse_repeated(inputs.columns, encoding)
         inputs = inputs.to_dict("records")
     one_text = list(encoding.columns.values()) == ["text"]
     items: list[Any] = [inputs] if isinstance(inputs, PATHS | Mapping) else list(inputs)
@@ -138,6 +147,8 @@ def _from_table(
 def _from_mappings(
     rows: list[Mapping[Any, Any]], encoding: RowEncoding, decimal: str | None
 ) -> Iterator[Case]:
+    for header in set(map(tuple, rows)):
+        _refuse_repeated(header, encoding)
     keyed = [{column_key(str(key)): value for key, value in row.items()} for row in rows]
     names, images = dict.fromkeys(name for row in keyed for name in row), []
     for row in keyed:
@@ -152,6 +163,11 @@ def _from_mappings(
             else:
                 fault = f"there is no image '{name}'"
         yield Case(str(at), image, cells, fault, _id(table, at, encoding))
+
+
+def _refuse_repeated(header: Iterable[Any], encoding: RowEncoding) -> None:
+    """Of two columns with one name, a mapping would keep the last."""
+    distinct_keys("The input", (name for name in header if column_key(str(name)) in encoding.columns))
 
 
 def _id(table: Table, row: int, encoding: RowEncoding) -> str | None:

@@ -15,7 +15,7 @@ from pnpscale.config.paths import new_run_dir
 from pnpscale.config.schema import flat, settings
 from pnpscale.config.train import TrainConfig
 from pnpscale.decode.cells import kind_of
-from pnpscale.decode.tables import table_of
+from pnpscale.decode.tables import distinct_keys, table_of
 from pnpscale.system.errors import UserError
 from pnpscale.system.storage import Location, locate
 
@@ -50,8 +50,7 @@ def _arguments(keys: Mapping[str, Any]) -> list[str]:
 
 def _saved(frame: Any, path: Path) -> Path:
     """A frame's images are named from the current folder, and a file's from its own."""
-    if len(set(frame.columns)) < len(frame.columns):
-        raise UserError("The data frame has several columns of one name. Rename them.")
+    distinct_keys("The data frame", frame.columns)
     columns = [
         [str(Path(cell).absolute()) if cell and "://" not in cell else cell for cell in cells]
         if kind_of(cells[:1000]) == "image"

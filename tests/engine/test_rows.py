@@ -80,6 +80,15 @@ def test_a_row_scores_the_same_alone_in_any_order_and_through_any_interface(mixe
     assert written["probability"].tolist() == pytest.approx(expected[::-1], abs=1e-6)
 
 
+@pytest.mark.parametrize("name", ["Dose", "dose "])
+def test_a_frame_with_two_columns_for_one_field_is_refused(mixed, name):
+    model, frame = pnpscale.load(mixed / "run"), pd.DataFrame(clinic(3)).assign(Scan=None)
+    assert model.predict(frame.assign(outcome="well")) == model.predict(frame)
+    frame.insert(0, name, 1.0, allow_duplicates=True)
+    with pytest.raises(UserError, match="several columns named dose"):
+        model.predict(frame)
+
+
 def test_texts_keep_their_order_though_they_are_batched_by_length(one_rank, tmp_path, monkeypatch):
     rows = [row | {"Note": row["Note"] + " so" * (at % 7)} for at, row in enumerate(clinic(150))]
     pack_table(write_table(tmp_path / "t.csv", rows), tmp_path / "data", *KEYS[:2])
