@@ -30,10 +30,10 @@ from pnpscale.decode.files import list_files
 from pnpscale.decode.images import load_image
 from pnpscale.decode.labels import Label
 from pnpscale.decode.masks import decompressed
-from pnpscale.engine.hardware import choose_dtype
 from pnpscale.engine.process import reuse_freed_memory
 from pnpscale.objectives.supervised import mask_losses
 from pnpscale.run.job import Job
+from pnpscale.system.devices import choose_dtype
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]

@@ -25,13 +25,13 @@ from benchmarks.usual_loader import write_shard
 from pnpscale.cluster.local import private_environment
 from pnpscale.decode.files import list_images
 from pnpscale.engine.feed import batches
-from pnpscale.engine.hardware import choose_dtype
 from pnpscale.engine.process import reuse_freed_memory
 from pnpscale.engine.trainer import Trainer
 from pnpscale.model.operator import Operator, initial_value
 from pnpscale.objectives.supervised import Supervised, entropies
 from pnpscale.run.job import Job
 from pnpscale.system.cores import usable_cores
+from pnpscale.system.devices import choose_dtype
 
 GPU, WARM_UP = torch.cuda.is_available(), 3
 DTYPE = choose_dtype("auto", torch.device("cuda" if GPU else "cpu"))

@@ -128,6 +128,12 @@ class ModelConfig:
         "frozen: before its name, a vision transformer is run once per view. Default: a frozen DINOv2.",
     )
     backbone_file: str | None = setting(None, "A file with that network's weights. Default: download them.")
+    tuning_epochs: float | None = setting(
+        None,
+        "Passes over the training cases that fine-tune a frozen: backbone first; 0 is off. "
+        "Default: by the data and the hardware; see docs/training.md.",
+        least=0,
+    )
     regions: int | None = setting(
         None,
         "A classifier on a frozen backbone also sees the means of a grid of so many regions a side. "

@@ -7,13 +7,12 @@ import safetensors.numpy
 import safetensors.torch
 
 from pnpscale.deploy.bundle import as_tensors, operator_of
-from pnpscale.engine.hardware import choose_dtype
 from pnpscale.engine.results import Totals, whole_weights, write_results
 from pnpscale.engine.trainer import Trainer
 from pnpscale.model.operator import Ensemble
 from pnpscale.run.job import Job
 from pnpscale.system import ranks
-from pnpscale.system.devices import full_precision
+from pnpscale.system.devices import choose_dtype, full_precision
 from pnpscale.system.storage import write_json, write_whole
 
 

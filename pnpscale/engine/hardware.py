@@ -21,19 +21,6 @@ REPAYS_COMPILING = 3e16  # FLOPs of a run per GPU, which take an H100 five minut
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    if precision == "auto":
-        precision = "bf16" if _has_bf16(device) else "fp32"
-    return torch.bfloat16 if precision == "bf16" else torch.float32
-
-
-def _has_bf16(device: torch.device) -> bool:
-    """Whether it has bf16 instructions. Emulated bf16 is slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu._is_avx512_bf16_supported())
-
-
 def compiles(job: Job) -> bool:
     """Not at stage 3, where weights change their shape within a step."""
     if ranks.device().type != "cuda" or job.config.zero.stage == 3:

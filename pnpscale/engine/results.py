@@ -16,7 +16,6 @@ from pnpscale.data.folds import POOLED, fold_of_each
 from pnpscale.deploy.bundle import save_bundle, weights_of
 from pnpscale.deploy.description import Description
 from pnpscale.deploy.known_cases import ALL_USES, remember
-from pnpscale.engine.hardware import choose_dtype
 from pnpscale.engine.zero import Engine
 from pnpscale.evaluation.assessment import assess, metrics_of
 from pnpscale.evaluation.calibration import reference_from
@@ -30,6 +29,7 @@ from pnpscale.model.operator import Operator, parameter_shapes
 from pnpscale.model.safeguards import Safeguards
 from pnpscale.run.job import Job
 from pnpscale.system import ranks
+from pnpscale.system.devices import choose_dtype
 from pnpscale.system.storage import write_json, write_whole
 from pnpscale.tasks.scores import mean_metrics
 

@@ -10,10 +10,9 @@ import torch
 from pnpscale.data.compression import npy_bytes
 from pnpscale.data.folds import POOLED
 from pnpscale.data.reader import SplitReader
-from pnpscale.engine.hardware import choose_dtype
 from pnpscale.inputs.encoded import AT_ONCE, EncodedImages
 from pnpscale.run.job import Job
-from pnpscale.system.devices import CPU, full_precision
+from pnpscale.system.devices import CPU, choose_dtype, full_precision
 from pnpscale.system.spool import Spool
 from pnpscale.system.storage import write_whole
 from pnpscale.system.workers import Workers

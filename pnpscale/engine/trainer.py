@@ -13,7 +13,7 @@ import torch
 
 from pnpscale.engine import checkpoints
 from pnpscale.engine.feed import batches, starting_snapshot
-from pnpscale.engine.hardware import choose_dtype, compiles, memory_check
+from pnpscale.engine.hardware import compiles, memory_check
 from pnpscale.engine.results import Totals, held_out, whole_weights, write_results
 from pnpscale.engine.tracking import Tracker
 from pnpscale.engine.zero import Engine
@@ -25,6 +25,7 @@ from pnpscale.sen.edits import Edit, edited
 from pnpscale.sen.manager import GateManager, GateState
 from pnpscale.sen.utility import Utilities
 from pnpscale.system import ranks
+from pnpscale.system.devices import choose_dtype
 from pnpscale.system.journal import Journal
 
 PULSE_STEPS = 10  # between the moments at which the ranks compare notes
@@ -48,9 +49,7 @@ class Trainer:
             job.config, job.counts, steps, job.batch_size, state.get("objective", {})
         )
         self.engine = Engine(snapshot, job.config, dtype, job.optimizer, compiles(job))
-        reader = job.reader(
-            "train", job.task.repeats(job.config, job.counts), all_cases=not job.task.labelled
-        )
+        reader = job.training_reader()
         self._batches = batches(job, reader, steps, dtype)  # read ahead of barriers too
         self.validation = self._validation(state)
         self.saver = checkpoints.Saver(job.folder / "checkpoints", job.config.run.keep)

@@ -1,9 +1,10 @@
-"""The backbone, the crops and the folds that a run gets by default. A resume keeps them."""
+"""The backbone, its fine-tuning, the crops and the folds that a run gets by default. A resume keeps them."""
 
 import math
 from typing import Any
 
 import numpy as np
+import torch
 
 from pnpscale.band import cases_needed
 from pnpscale.config.band import LIMITS
@@ -11,12 +12,15 @@ from pnpscale.config.train import TrainConfig
 from pnpscale.data.dataset import Dataset, labels_of
 from pnpscale.data.folds import POOLED
 from pnpscale.decode.labels import Label
+from pnpscale.system.devices import CPU, choose_device
 from pnpscale.tasks import TASKS
 from pnpscale.tasks.base import Task
 
 FROZEN, BACKBONE = "frozen:", "vit_small_patch14_dinov2.lvd142m"  # Oquab et al., 2023; Apache-2.0
 FOLDS = 5
 CROP, LARGEST_WHOLE = 256, 384  # sides
+TUNING_BATCH, TUNING_EPOCHS, CASES_FOR_TUNING = 16, 6, 500
+TUNING_LENGTH = 500  # the most samples for each unit of √N
 
 
 def fill_defaults(config: TrainConfig, dataset: Dataset, earlier: dict[str, Any]) -> None:
@@ -26,9 +30,11 @@ def fill_defaults(config: TrainConfig, dataset: Dataset, earlier: dict[str, Any]
         config.model.backbone = config.model.backbone or earlier["model.backbone"]
         config.data.crop = config.data.crop or earlier.get("data.crop")
         config.folds = config.folds or earlier["folds"]
+        if config.model.tuning_epochs is None:
+            config.model.tuning_epochs = earlier.get("model.tuning_epochs", 0.0)
         return
     own_data = bool(config.data.path) and task.labelled and not config.init
-    if not config.model.backbone:
+    if is_default := not config.model.backbone:
         at_hand = config.model.backbone_file or config.run.dry  # a dry run needs no weights
         wanted = (
             own_data and dataset.preprocessing.channels and len(shape) == 2 and (at_hand or _downloaded())
@@ -37,6 +43,29 @@ def fill_defaults(config: TrainConfig, dataset: Dataset, earlier: dict[str, Any]
     if not config.data.crop and task.pixels and len(shape) == 2 and math.prod(shape) > LARGEST_WHOLE**2:
         config.data.crop = min(CROP, *shape)
     config.folds = config.folds or (FOLDS if own_data and _lacks_cases(config, dataset, task) else 1)
+    if config.model.tuning_epochs is None:
+        plain = (
+            is_default
+            and config.model.backbone != "none"
+            and not (config.freeze or dataset.preprocessing.rows)
+        )
+        suits = plain and config.folds == 1 and not task.pixels
+        config.model.tuning_epochs = _tuning_epochs(config, dataset) if suits else 0.0
+
+
+def tuning_device(config: TrainConfig) -> torch.device:
+    """That of the command itself, which on a cluster may lack the workers' GPUs."""
+    return choose_device("cpu" if config.device == "cpu" else "auto")
+
+
+def _tuning_epochs(config: TrainConfig, dataset: Dataset) -> float:
+    """A CPU would take twice as long, for little gain on validation."""
+    share = config.data.label_fraction * config.data.train_fraction
+    cases = share * sum(dataset.splits["train"].labels[: Label.IGNORE])
+    if cases < CASES_FOR_TUNING or tuning_device(config) == CPU:
+        return 0.0
+    samples = min(TUNING_LENGTH * math.sqrt(cases), TUNING_BATCH * (config.train.steps or math.inf))
+    return float(f"{min(TUNING_EPOCHS, samples / cases):.2g}")
 
 
 def _lacks_cases(config: TrainConfig, dataset: Dataset, task: type[Task]) -> bool:

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,14 +20,18 @@ from upath import UPath
 from pnpscale.data.dataset import Preprocessing
 from pnpscale.data.reader import SplitReader
 from pnpscale.data.record_cache import RecordCache
+from pnpscale.data.subset import Subset
 from pnpscale.deploy.bundle import as_tensors
 from pnpscale.deploy.description import read_arrays
 from pnpscale.model.encoder import UNSCALED, Encoder, EncoderPlan, converted, statistics_of
+from pnpscale.run.defaults import tuning_device
 from pnpscale.run.encoder_cut import EncoderCut, shares_to_try
+from pnpscale.run.encoder_tuning import tuned
 from pnpscale.run.start import StartingModel
 from pnpscale.sen.cutting import AT_ONCE
 from pnpscale.system.devices import CPU, full_precision
 from pnpscale.system.storage import is_local, locate, remove, write_json, write_whole
+from pnpscale.system.workers import in_own_process
 
 SAMPLE = 64  # images from which the features' statistics are taken
 CUT = "encoder.json"
@@ -39,6 +44,7 @@ class Encoding:
     model: StartingModel
     run: UPath
     folder: UPath
+    training_reader: Callable[[], Subset]
 
     def prepare(self) -> None:
         if not self.model.inputs.preprocessing.encoder:
@@ -52,10 +58,17 @@ class Encoding:
                     cut = self._cut()
                     write_json(shared, cut.choice())
                 write_whole(self.run / CUT, shared.read_bytes())
-            if not self._file.exists():
+            if not self._untuned.exists():
                 kept = self.cut.get("kept")
                 weights = (cut or self._cut()).encoder(kept).state_dict() if kept else self._whole()
-                write_whole(self._file, safetensors.torch.save(weights))
+                write_whole(self._untuned, safetensors.torch.save(weights))
+        if not self._file.exists():
+            in_own_process(self._tune)  # a GPU may admit only one process, and a worker needs it next
+
+    def _tune(self) -> None:
+        encoder = Encoder(self._plan, safetensors.torch.load(self._untuned.read_bytes()))
+        weights = tuned(encoder, self.model, self.training_reader(), tuning_device(self.model.config))
+        write_whole(self._file, safetensors.torch.save(self._standardised(weights)))
 
     def discard(self) -> None:
         """Once the run is finished, unless the user has named a cache to keep."""
@@ -126,9 +139,12 @@ class Encoding:
         return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
 
     def _whole(self) -> dict[str, Tensor]:
-        config, plan, weights = self.model.config, self._plan, self._given()
-        if len(weights.get("statistics", [[]])[0]) == plan.outputs[1]:
-            return weights
+        weights = self._given()
+        fits = len(weights.get("statistics", [[]])[0]) == self._plan.outputs[1]
+        return weights if fits else self._standardised(weights)
+
+    def _standardised(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        config, plan = self.model.config, self._plan
         reader = SplitReader(self.model.dataset, "train", self.model.inputs)
         images = reader.read(np.flatnonzero(reader.index["image"]["size"])[:SAMPLE])["images"]
         parts = (torch.from_numpy(images[:, : config.data.crop, : config.data.crop]) / 255).split(AT_ONCE)
@@ -153,8 +169,14 @@ class Encoding:
         return _digest(*whole, *(cut if self._is_cut else ()))
 
     @property
-    def _file(self) -> UPath:
+    def _untuned(self) -> UPath:
         return self.folder / f"encoder-{_digest(self._settings, self.cut.get('kept'))}.safetensors"
+
+    @property
+    def _file(self) -> UPath:
+        config, file = self.model.config, self._untuned
+        tuning = config.model.tuning_epochs, config.seed, vars(config.data) | {"path": None}, self._views
+        return file.with_name(f"tuned-{_digest(file.name, *tuning)}.safetensors") if tuning[0] else file
 
 
 def _digest(*parts: object) -> str:

@@ -72,7 +72,9 @@ class Job:
     @property
     def encoding(self) -> Encoding:
         run = self.folder if self.fold is None else self.folder.parent.parent
-        return Encoding(self.start, run, locate(self.config.run.cache or run / ".cache"))
+        return Encoding(
+            self.start, run, locate(self.config.run.cache or run / ".cache"), self.training_reader
+        )
 
     @cached_property
     def folds(self) -> list["Job"]:
@@ -106,6 +108,7 @@ class Job:
             record["data"]["fingerprint"] += f"-{zlib.crc32(repr(rows).encode()):08x}"
         record["band"]["epsilon"], record["folds"] = self.config.band.epsilon, self.config.folds
         record["model"]["backbone"] = self.config.model.backbone
+        record["model"]["tuning_epochs"] = self.config.model.tuning_epochs
         record["data"]["crop"] = self.config.data.crop
         record["model"]["token_width"] = self.architecture.token_width
         defaults = [key for key in RECIPE_KEYS if record["train"][key] is None]
@@ -126,6 +129,9 @@ class Job:
         whole = self.task.reader(self.dataset, split, self.start.inputs)
         shuffled = data.shuffle_labels and split in ("train", "val")
         return Subset(whole, fraction, shuffled, self.config.seed, repeats, self.left_out.get(split))
+
+    def training_reader(self) -> Subset:
+        return self.reader("train", self.task.repeats(self.config, self.counts), not self.task.labelled)
 
     def step_flops(self, model: Architecture) -> int:
         student, teacher = self.task.views
@@ -249,6 +255,13 @@ def _check_settings(job: Job) -> None:
         raise UserError("folds= cannot follow init= from a model that has learned labels. Set folds=1.")
     for fold in job.folds:
         job.task.check(config, fold.dataset)
+    if config.model.tuning_epochs and not (job.start.inputs.preprocessing.encoder and job.task.labelled):
+        raise UserError("model.tuning_epochs is for train with a frozen: backbone.")
+    if config.model.tuning_epochs and job.folds:
+        raise UserError(
+            "The folds share one encoder, so fine-tuning would show it the cases that certify the band. "
+            "Set folds=1 or model.tuning_epochs=0."
+        )
     if config.freeze and not (config.init or config.model.backbone != "none"):
         raise UserError("freeze=true needs weights to keep: give init= or model.backbone=.")
     if config.model.backbone_file and config.model.backbone == "none":

@@ -16,6 +16,7 @@ from pnpscale.tasks.base import Task
 WIDTH = 128  # of a token, for which the values below hold
 LEAST_EPOCHS, LEAST_STEPS, LEAST_BATCHES = 10, 200, 16  # the last is per epoch, for an enlarged batch
 WARMUP, LONGEST_WARMUP, LEAST_WARMUP_STEPS = 0.03, 0.1, 20
+AFTER_TUNING = 1 / 3  # of the steps, since a fine-tuned encoder already knows the training cases
 # The rate falls with this power of the width, so that a step changes a layer's output by as much.
 RATE_POWER = {"muon": 0.5, "adamw": 1.0}
 
@@ -48,7 +49,8 @@ def recipe_for(config: TrainConfig, dataset: Dataset, model: Architecture) -> Re
     doublings = int(math.log2(max(min(wider**1.5, samples / LEAST_BATCHES / usual), 1)))
     batch_size = given.batch_size or max(usual * 2**doublings, config.workers * given.accumulation)
     seen = max(length * math.sqrt(samples), LEAST_EPOCHS * samples)  # small sets need more passes
-    steps = given.steps or math.ceil(max(seen / batch_size, LEAST_STEPS * wider))
+    share = AFTER_TUNING if config.model.tuning_epochs and not task.pixels else 1
+    steps = given.steps or math.ceil(share * max(seen / batch_size, LEAST_STEPS * wider))
     warmup = min(max(WARMUP, LEAST_WARMUP_STEPS * wider / steps), LONGEST_WARMUP)
     return Recipe(
         optimizer,

@@ -25,7 +25,9 @@ def baseline(config: StudyConfig, folder: UPath | None = None) -> Job:
     if config.study.kind == "search":
         space_of(config.study)
     folder = folder or run_folder(config, RECORD)
-    own = changed(config, {"run.dir": str(folder), "folds": config.folds or 1})
+    if config.model.tuning_epochs:
+        raise UserError("A study's trials share one frozen encoder. Leave out model.tuning_epochs.")
+    own = changed(config, {"run.dir": str(folder), "folds": config.folds or 1, "model.tuning_epochs": 0.0})
     if config.study.planted:
         if config.data.path:
             raise UserError("A planted study generates its data. Leave out data.path.")

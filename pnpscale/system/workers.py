@@ -81,6 +81,16 @@ class Workers:
         return self._pools[kind]
 
 
+def in_own_process(function: Callable[[], None]) -> None:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _serve_parent) as pool:
+        process = pool.submit(os.getpid).result()
+        try:
+            pool.submit(function).result()
+        except KeyboardInterrupt:
+            os.kill(process, signal.SIGKILL)
+            raise
+
+
 def overlapped[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], remote: bool
 ) -> Iterator[Result]:

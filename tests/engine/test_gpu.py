@@ -25,6 +25,7 @@ from pnpscale.system.storage import locate
 from tests.engine.test_zero import steps, through_edits
 from tests.harness import SHORT, Ranks, architecture, config, edits_made, job, losses, reader_of, summary
 from tests.pretend_gpu import card
+from tests.run.test_encoder_tuning import tuned_encoder
 from tests.sen.test_edits import random_edits
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda]
@@ -84,6 +85,24 @@ def test_a_frozen_backbone_follows_a_cpu_run(gpu_rank, one_rank, phantoms, tiny,
         gpu_rank.train(phantoms, tmp_path / "gpu", *run),
     )
     assert summary(gpu)["test"]["loss"] == pytest.approx(summary(cpu)["test"]["loss"], abs=2e-3)
+
+
+def tuned_features(*arguments):
+    """With the most memory that the pretend card held."""
+    card.peak = card.allocated
+    encoder = tuned_encoder(job(*arguments), 0.2, ranks.device())
+    images = torch.rand(4, 32, 32, 1, generator=torch.Generator().manual_seed(0))
+    return encoder(images).numpy(), card.peak - card.allocated
+
+
+def test_fine_tuning_follows_a_cpu_run(gpu_rank, one_rank, phantoms, tiny, tmp_path):
+    keys = *tiny, "model.tokens=4"
+    expected, _ = one_rank.run(tuned_features, phantoms, tmp_path / "cpu", *keys)[0]
+    found, peak = gpu_rank.run(tuned_features, phantoms, tmp_path / "gpu", *keys)[0]
+    rounded, _ = gpu_rank.run(tuned_features, phantoms, tmp_path / "bf16", *keys, "precision=bf16")[0]
+    assert found == pytest.approx(expected, abs=0.05)
+    assert 0 < np.abs(rounded - expected).mean() < 0.05
+    assert REAL or peak
 
 
 @pytest.mark.skipif(not REAL, reason="only a real GPU compiles")
