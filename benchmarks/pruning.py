@@ -31,6 +31,7 @@ QUICK = (
     "model.regions=3",
     "augment.views=1",
     "folds=1",
+    "model.tuning_epochs=0",
     "train.steps=120",
     "sen.validations=6",
 )

@@ -19,7 +19,7 @@ from pnpscale.tasks.base import Task
 FROZEN, BACKBONE = "frozen:", "vit_small_patch14_dinov2.lvd142m"  # Oquab et al., 2023; Apache-2.0
 FOLDS = 5
 CROP, LARGEST_WHOLE = 256, 384  # sides
-TUNING_BATCH, TUNING_EPOCHS, CASES_FOR_TUNING = 16, 6, 500
+TUNING_BATCH, TUNING_EPOCHS, CASES_FOR_TUNING = 16, 6, 400
 TUNING_LENGTH = 500  # the most samples for each unit of √N
 
 
@@ -44,12 +44,8 @@ def fill_defaults(config: TrainConfig, dataset: Dataset, earlier: dict[str, Any]
         config.data.crop = min(CROP, *shape)
     config.folds = config.folds or (FOLDS if own_data and _lacks_cases(config, dataset, task) else 1)
     if config.model.tuning_epochs is None:
-        plain = (
-            is_default
-            and config.model.backbone != "none"
-            and not (config.freeze or dataset.preprocessing.rows)
-        )
-        suits = plain and config.folds == 1 and not task.pixels
+        frozen = is_default and config.model.backbone != "none" and not config.freeze
+        suits = frozen and config.folds == 1 and not dataset.preprocessing.rows
         config.model.tuning_epochs = _tuning_epochs(config, dataset) if suits else 0.0
 
 
@@ -59,7 +55,7 @@ def tuning_device(config: TrainConfig) -> torch.device:
 
 
 def _tuning_epochs(config: TrainConfig, dataset: Dataset) -> float:
-    """A CPU would take twice as long, for little gain on validation."""
+    """None on a CPU, where it would make a run up to five times as long."""
     share = config.data.label_fraction * config.data.train_fraction
     cases = share * sum(dataset.splits["train"].labels[: Label.IGNORE])
     if cases < CASES_FOR_TUNING or tuning_device(config) == CPU:

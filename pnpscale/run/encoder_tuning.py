@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from pnpscale.data.batches import Batch, Draws, training_batches
 from pnpscale.data.subset import Subset
 from pnpscale.inputs.images import Images
 from pnpscale.model.encoder import Encoder, EncoderPlan, rounded
+from pnpscale.model.units import GatedUnit
 from pnpscale.run.defaults import TUNING_BATCH
 from pnpscale.run.start import StartingModel
 from pnpscale.system.devices import choose_dtype
@@ -62,7 +63,7 @@ def _groups(encoder: Encoder, head: nn.Linear) -> list[dict[str, Any]]:
         {"params": head.weight, "lr": HEAD_RATE / head.in_features},
         {"params": head.bias, "lr": BIAS_RATE},
     ]
-    for depth, unit in enumerate(reversed(encoder.units)):
+    for depth, unit in enumerate(reversed(cast(list[GatedUnit], list(encoder.units)))):
         for tensor in (unit.weight, unit.output) if unit.groups else ():
             size = tensor.square().mean().sqrt().item()
             groups.append({"params": tensor.requires_grad_(), "lr": RATE * UNIT_DECAY**depth * size})

@@ -101,10 +101,11 @@ def test_the_model_has_the_tuned_encoder_and_a_shared_cache_mixes_no_runs_up(one
     [
         (4000, "cuda", {}, 6),
         (10**6, "cuda", {}, 0.5),
-        (400, "cuda", {}, 0),
+        (4000, "cuda", {"task": "segment"}, 6),
+        (300, "cuda", {}, 0),
         (4000, "cpu", {}, 0),
         (4000, "cuda", {"train.steps": 25}, 0.1),
-        (4000, "cuda", {"data.label_fraction": 0.1}, 0),
+        (4000, "cuda", {"data.label_fraction": 0.05}, 0),
         (4000, "cuda", {"folds": 5}, 0),
         (4000, "cuda", {"freeze": True}, 0),
         (4000, "cuda", {"model.backbone": "frozen:test_vit"}, 0),
