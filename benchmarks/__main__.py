@@ -4,6 +4,7 @@ SOURCES is the folder of public sets. OUT keeps each finished run, so a second c
 """
 
 import argparse
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +34,8 @@ given = parser.parse_args()
 for name in (name for name in NAMES if name in given.names or not given.names):
     line = [sys.executable, "-m", f"benchmarks.{name}", given.sources.absolute(), given.out.absolute()]
     done = subprocess.run(line, stdout=subprocess.PIPE, text=True, check=False)
-    print(text := f"## {name}\n{done.stdout}", flush=True)
+    own = re.sub(r"(?m)^\[\d{4}-.*\n", "", done.stdout)  # without DeepSpeed's log
+    print(text := f"## {name}\n{own}", flush=True)
     if done.returncode:
         sys.exit(f"error: {name} failed.")
     (tables / f"{name}.md").write_text(text)
