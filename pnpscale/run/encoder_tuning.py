@@ -7,19 +7,18 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor, nn
 from torch.nn import functional
 
 from pnpscale.data.batches import Batch, Draws, training_batches
 from pnpscale.data.subset import Subset
 from pnpscale.inputs.images import Images
-from pnpscale.model.encoder import Encoder, EncoderPlan, rounded
+from pnpscale.model.encoder import Encoder, rounded
 from pnpscale.model.units import GatedUnit
 from pnpscale.run.defaults import TUNING_BATCH
 from pnpscale.run.start import StartingModel
 from pnpscale.system.devices import choose_dtype
+from pnpscale.system.workers import tracked
 
 WARMUP = 0.1
 # A tensor's rate is a share of its own size, since norms and layer scales have been folded into it.
@@ -39,9 +38,8 @@ def tuned(encoder: Encoder, start: StartingModel, reader: Subset, device: torch.
     schedule = torch.optim.lr_scheduler.LambdaLR(
         adam, lambda step: min((step + 1) / (WARMUP * steps), (1 - step / steps) / (1 - WARMUP), 1)
     )
-    in_bf16, console = choose_dtype(config.precision, device) == torch.bfloat16, Console(stderr=True)
-    batches = _batches(start, reader, steps, device)
-    for batch in track(batches, "", steps, console=console, transient=True, disable=not console.is_terminal):
+    in_bf16 = choose_dtype(config.precision, device) == torch.bfloat16
+    for batch in tracked(_batches(start, reader, steps, head.in_features, device), "", steps):
         with torch.autocast(device.type, torch.bfloat16, in_bf16):
             features = encoder(batch["images"])
         logits = head(features * batch["shown"][:, None]).mT
@@ -70,10 +68,11 @@ def _groups(encoder: Encoder, head: nn.Linear) -> list[dict[str, Any]]:
     return groups
 
 
-def _batches(start: StartingModel, reader: Subset, steps: int, device: torch.device) -> Iterator[Batch]:
+def _batches(
+    start: StartingModel, reader: Subset, steps: int, width: int, device: torch.device
+) -> Iterator[Batch]:
     """Each with a new view of its images, and the features that are `shown` to the head."""
     images, config = Images(start.inputs.preprocessing), start.config
-    width = EncoderPlan(**start.inputs.preprocessing.encoder or {}).outputs[1]
 
     def view(batch: Batch, draws: Draws, tokenizers: Mapping[str, Any]) -> Batch:
         own = images.augmented(batch, draws, config.augment, tokenizers[images.kind], len(reader))

@@ -52,10 +52,7 @@ class Workers:
         """In order, with `at_once` items in each task. If they are `remote`, threads hide the latency."""
         task = partial(_on_chunk, function, self.folder, remote)
         results = itertools.chain.from_iterable(self._run(task, itertools.batched(items, at_once), title))
-        console, total = Console(stderr=True), operator.length_hint(items) or None
-        yield from track(
-            results, title, total, console=console, transient=True, disable=not console.is_terminal
-        )
+        yield from tracked(results, title, operator.length_hint(items) or None)
 
     def _run(self, task: Task, chunks: Iterable[Sequence[Any]], title: str) -> Iterator[list[Any]]:
         """Runs only a little ahead."""
@@ -79,6 +76,12 @@ class Workers:
             )
             self._lifetime.callback(pool.shutdown, cancel_futures=True)
         return self._pools[kind]
+
+
+def tracked[Item](items: Iterable[Item], title: str, total: int | None) -> Iterable[Item]:
+    """With a progress bar, if there is a terminal."""
+    console = Console(stderr=True)
+    return track(items, title, total, console=console, transient=True, disable=not console.is_terminal)
 
 
 def in_own_process(function: Callable[[], None]) -> None:
