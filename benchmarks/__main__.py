@@ -4,7 +4,6 @@ SOURCES is the folder of public sets. OUT keeps each finished run, so a second c
 """
 
 import argparse
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ NAMES = [
     "pruning",
     "shifts",
     "deploy",
+    "tuning",
     "volumes",
     "rows",
     "band",
@@ -34,8 +34,7 @@ given = parser.parse_args()
 for name in (name for name in NAMES if name in given.names or not given.names):
     line = [sys.executable, "-m", f"benchmarks.{name}", given.sources.absolute(), given.out.absolute()]
     done = subprocess.run(line, stdout=subprocess.PIPE, text=True, check=False)
-    own = re.sub(r"(?m)^\[\d{4}-.*\n", "", done.stdout)  # without DeepSpeed's log
-    print(text := f"## {name}\n{own}", flush=True)
+    print(text := f"## {name}\n{done.stdout}", flush=True)
     if done.returncode:
         sys.exit(f"error: {name} failed.")
     (tables / f"{name}.md").write_text(text)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import multiprocessing
+import os
 import platform
 import subprocess
 import sys
@@ -147,7 +148,14 @@ class SideBySide(ProcessPoolExecutor):
         ]
 
 
+def _keep_out_of_tables() -> None:
+    """DeepSpeed logs to standard output."""
+    os.dup2(2, 1)
+
+
 def _join_alone() -> None:
+    _keep_out_of_tables()
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the process that fine-tunes
     import torch
 
     from pnpscale.engine.process import joined
@@ -169,7 +177,10 @@ def _train(command: str, *arguments: str) -> dict[str, Any]:
 def on_ranks(count: int, function: Callable[..., Any], *arguments: Any) -> list[Any]:
     """Call `function` on fresh single-threaded ranks. A lone rank takes the GPU, if there is one."""
     context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(count, context) as pool:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(count, context, _keep_out_of_tables) as pool,
+    ):
         call = partial(_rank, f"file://{folder}/rendezvous", count, function, arguments)
         return list(pool.map(call, range(count)))
 
