@@ -57,5 +57,7 @@ def _encode(job: Job, _: Spool, task: tuple[str, int, int]) -> None:
             for stored, numbers in parts
         ]
     write_whole(
-        job.encoding.shared_tokens / _name(job, split, view, start), npy_bytes(torch.cat(features).numpy())
+        job.encoding.shared_tokens / _name(job, split, view, start),
+        npy_bytes(torch.cat(features).numpy()),
+        shared=True,
     )

@@ -30,7 +30,7 @@ from pnpscale.run.encoder_tuning import tuned
 from pnpscale.run.start import StartingModel
 from pnpscale.sen.cutting import AT_ONCE
 from pnpscale.system.devices import CPU, full_precision
-from pnpscale.system.storage import is_local, locate, remove, write_json, write_whole
+from pnpscale.system.storage import is_local, locate, remove, write_whole
 from pnpscale.system.workers import in_own_process
 
 SAMPLE = 64  # images from which the features' statistics are taken
@@ -56,19 +56,19 @@ class Encoding:
                 if not shared.exists():
                     print("Finding what the encoder can do without, on validation cases.", flush=True)
                     cut = self._cut()
-                    write_json(shared, cut.choice())
+                    write_whole(shared, json.dumps(cut.choice(), allow_nan=False).encode(), shared=True)
                 write_whole(self.run / CUT, shared.read_bytes())
             if not self._untuned.exists():
                 kept = self.cut.get("kept")
                 weights = (cut or self._cut()).encoder(kept).state_dict() if kept else self._whole()
-                write_whole(self._untuned, safetensors.torch.save(weights))
+                write_whole(self._untuned, safetensors.torch.save(weights), shared=True)
         if not self._file.exists():
             in_own_process(self._tune)  # a GPU may admit only one process, and a worker needs it next
 
     def _tune(self) -> None:
         encoder = Encoder(self._plan, safetensors.torch.load(self._untuned.read_bytes()))
         weights = tuned(encoder, self.model, self.training_reader(), tuning_device(self.model.config))
-        write_whole(self._file, safetensors.torch.save(self._standardised(weights)))
+        write_whole(self._file, safetensors.torch.save(self._standardised(weights)), shared=True)
 
     def discard(self) -> None:
         """Once the run is finished, unless the user has named a cache to keep."""

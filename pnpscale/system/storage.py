@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import sys
+import uuid
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -94,13 +95,16 @@ def read_chunks(path: UPath) -> Iterator[bytes]:
         yield read_bytes(path, start, min(start + 2**24, size))
 
 
-def write_whole(path: UPath, content: bytes) -> None:
-    """Readers see the old file or the new one, never a part. Object stores do that by themselves."""
+def write_whole(path: UPath, content: bytes, shared: bool = False) -> None:
+    """Readers see the old file or the new one, never a part. Object stores do that by themselves.
+
+    Other runs may be writing a `shared` one too. Any other replaces what a killed writer has left.
+    """
     make_folder(path.parent)
     if not is_local(path):
         path.write_bytes(content)
         return
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}{uuid.uuid4().hex if shared else ''}.partial")
     try:
         with partial.open("wb") as file:
             file.write(content)

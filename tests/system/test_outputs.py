@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from pnpscale.system import outputs
@@ -88,3 +90,15 @@ def test_an_input_is_never_replaced(tmp_path, source):
     (tmp_path / "link").symlink_to(out.path)
     with pytest.raises(UserError, match="is an input"):
         write(out, {"table.csv": b"2"}, inputs=[f"{tmp_path}/{source}"])
+
+
+def test_runs_that_share_a_file_may_write_it_at_once(tmp_path):
+    path, content = locate(tmp_path / "encoder"), bytes(2**20)
+
+    def write_and_read(_):
+        write_whole(path, content, shared=True)
+        return path.read_bytes() == content
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(write_and_read, range(40)))
+    assert list(tmp_path.iterdir()) == [tmp_path / "encoder"]
