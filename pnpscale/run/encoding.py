@@ -30,7 +30,7 @@ from pnpscale.run.encoder_tuning import tuned
 from pnpscale.run.start import StartingModel
 from pnpscale.sen.cutting import AT_ONCE
 from pnpscale.system.devices import CPU, full_precision
-from pnpscale.system.storage import is_local, locate, remove, write_whole
+from pnpscale.system.storage import is_local, locate, remove, write_json, write_whole
 from pnpscale.system.workers import in_own_process
 
 SAMPLE = 64  # images from which the features' statistics are taken
@@ -56,7 +56,7 @@ class Encoding:
                 if not shared.exists():
                     print("Finding what the encoder can do without, on validation cases.", flush=True)
                     cut = self._cut()
-                    write_whole(shared, json.dumps(cut.choice(), allow_nan=False).encode(), shared=True)
+                    write_json(shared, cut.choice(), shared=True)
                 write_whole(self.run / CUT, shared.read_bytes())
             if not self._untuned.exists():
                 kept = self.cut.get("kept")

@@ -125,8 +125,8 @@ def write_new(path: UPath, content: bytes) -> None:
         path.fs.pipe_file(path.path, content, mode="create")
 
 
-def write_json(path: UPath, content: Any) -> None:
-    write_whole(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+def write_json(path: UPath, content: Any, shared: bool = False) -> None:
+    write_whole(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n", shared)
 
 
 def write_csv(path: UPath, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
